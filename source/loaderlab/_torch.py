@@ -1,0 +1,87 @@
+"""Every private torch name that the package uses. ``tests/test_torch_names.py`` guards them.
+
+torch has no public hook between a worker and the training loop. Wrapping the dataset would
+change what ``get_worker_info().dataset`` is, so the hooks go on torch's *fetcher*: the object
+that turns one list of indices into one batch.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader, _DatasetKind, get_worker_info
+
+Fetch = Callable[[Any], Any]
+#: Given ``fetch(indices)`` and ``collate_fn``, returns the two functions to use instead.
+FetchHook = Callable[[Fetch, Fetch], tuple[Fetch, Fetch]]
+
+
+def stop_workers(owner: object) -> None:
+    """End the workers of an iterator, or the persistent workers of a loader, now."""
+    if isinstance(owner, DataLoader):
+        owner, owner._iterator = owner._iterator, None
+    if shutdown := getattr(owner, "_shutdown_workers", None):
+        shutdown()
+
+
+def copy_loader(loader: DataLoader, cls: type[DataLoader]) -> Any:
+    """A ``cls`` with the attributes of ``loader``, but without its running workers."""
+    copy = object.__new__(cls)
+    vars(copy).update(vars(loader), _iterator=None)
+    return copy
+
+
+def hooked_class(
+    cls: type[DataLoader], hook: FetchHook, on_iterator: Callable[[Any], None], receive: Fetch
+) -> type[DataLoader]:
+    """A subclass of ``cls`` that fetches through ``hook`` and delivers through ``receive``.
+
+    ``hook`` runs wherever batches are made, so it must pickle. ``receive`` runs in the main
+    process, below any ``__iter__`` that ``cls`` defines. ``on_iterator`` sees each new iterator.
+    """
+
+    def get_iterator(self: Any) -> Any:
+        init = self.worker_init_fn
+        self.worker_init_fn = _HookInWorker(hook, init)
+        try:
+            iterator = cls._get_iterator(self)
+        finally:
+            self.worker_init_fn = init
+        if self.num_workers == 0:
+            _hook_fetcher(iterator._dataset_fetcher, hook)  # type: ignore[attr-defined]
+        next_data = _weakly(iterator._next_data)
+        vars(iterator)["_next_data"] = lambda: receive(next_data())
+        on_iterator(iterator)
+        return iterator
+
+    return type(cls.__name__, (cls,), {"_get_iterator": get_iterator})
+
+
+def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """``method`` without a reference cycle, which would keep workers alive until a collection."""
+    function, owner = method.__func__, weakref.ref(method.__self__)  # type: ignore[attr-defined]
+    return lambda *args: function(owner(), *args)
+
+
+def _hook_fetcher(fetcher: Any, hook: FetchHook) -> None:
+    fetcher.fetch, fetcher.collate_fn = hook(_weakly(fetcher.fetch), fetcher.collate_fn)
+
+
+class _HookInWorker:
+    """A ``worker_init_fn`` that hooks the fetchers this worker goes on to make."""
+
+    def __init__(self, hook: FetchHook, init: Callable[[int], None] | None) -> None:
+        self.hook, self.init = hook, init
+
+    def __call__(self, worker: int) -> None:
+        create, info = _DatasetKind.create_fetcher, get_worker_info()
+
+        def create_hooked(kind: int, dataset: Any, *args: Any) -> Any:
+            fetcher = create(kind, dataset, *args)
+            if info is not None and dataset is info.dataset:  # not a loader inside the dataset
+                _hook_fetcher(fetcher, self.hook)
+            return fetcher
+
+        if self.init is not None:
+            self.init(worker)
+        _DatasetKind.create_fetcher = staticmethod(create_hooked)  # type: ignore[method-assign]

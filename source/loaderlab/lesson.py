@@ -1,0 +1,135 @@
+"""What lessons use to show errors, warnings and tables."""
+
+import contextlib
+import importlib.util
+import re
+import textwrap
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+__all__ = ["Caught", "expect_error", "expect_warning", "print_table", "require"]
+
+
+@dataclass
+class Caught:
+    """What a ``with`` block raised or warned, filled in when the block ends.
+
+    Attributes:
+        message: The whole text, with a worker's traceback if it has one.
+    """
+
+    message: str = ""
+
+
+@contextlib.contextmanager
+def expect_error(kind: type[BaseException] | tuple[type[BaseException], ...]) -> Iterator[Caught]:
+    """Print the error that the block raises, without its traceback, and carry on.
+
+    The traceback's frames are cleared. They would keep a failed loop's workers alive until the
+    next garbage collection, which would then wait five seconds for each.
+
+    Raises:
+        AssertionError: If the block raises nothing. An error of another kind passes through.
+
+    Example:
+        >>> with expect_error(ZeroDivisionError) as caught:
+        ...     1 / 0
+        ZeroDivisionError: division by zero
+    """
+    caught = Caught()
+    try:
+        yield caught
+    except kind as error:
+        caught.message = str(error)
+        lines = caught.message.strip().splitlines() or [""]
+        if "Original Traceback (most recent call last):" in lines:
+            lines = [lines[0], *(line for line in lines[2:] if not line.startswith(" "))]
+        _print_wrapped(f"{type(error).__name__}: " + "\n".join(lines))
+        link: BaseException | None = error
+        while link is not None:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+    else:
+        raise AssertionError(f"The block should have raised {kind}, but raised nothing.")
+
+
+@contextlib.contextmanager
+def expect_warning(kind: type[Warning] = UserWarning) -> Iterator[Caught]:
+    """Print the warnings that the block gives, once each, without file and line.
+
+    Raises:
+        AssertionError: If the block gives no such warning. Other kinds pass through.
+
+    Example:
+        >>> with expect_warning() as caught:
+        ...     warnings.warn("mind the gap", stacklevel=1)
+        UserWarning: mind the gap
+    """
+    caught = Caught()
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always", kind)
+        yield caught
+    lines = {}
+    for each in given:
+        if issubclass(each.category, kind):
+            lines[str(each.message)] = f"{each.category.__name__}: {each.message}"
+        else:
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    if not lines:
+        raise AssertionError(f"The block should have given a {kind.__name__}, but gave none.")
+    caught.message = "\n".join(lines)
+    _print_wrapped("\n".join(lines.values()))
+
+
+def _print_wrapped(text: str) -> None:
+    for line in text.splitlines():
+        print(textwrap.fill(line, 88, subsequent_indent="    ", break_on_hyphens=False))
+
+
+def print_table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
+    """Print rows under a header, with columns of numbers aligned on the right.
+
+    Example:
+        >>> print_table(["workers", "start"], [[0, "none"], [12, "fork"]])
+        workers  start
+        -------  -----
+              0  none
+             12  fork
+    """
+    lines = [[_cell(value) for value in row] for row in [header, *rows]]
+    for number, line in enumerate(lines):
+        if len(line) != len(header):
+            raise ValueError(f"Row {number} has {len(line)} cells, the header {len(header)}.")
+    columns = []
+    for name, *cells in zip(*lines, strict=True):
+        width = max(map(len, [name, *cells]))
+        numeric = all(re.fullmatch(r"-?\d[\d,.e+-]*%?", cell) for cell in cells)
+        align = str.rjust if numeric else str.ljust
+        columns.append([align(cell, width) for cell in [name, "-" * width, *cells]])
+    for row in zip(*columns, strict=True):
+        print("  ".join(row).rstrip())
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return str(value)
+
+
+def require(*modules: str) -> None:
+    """Stop a lesson early, with the command to run, if a library it needs is missing.
+
+    The site build reads these calls, and shows such a lesson without running it.
+
+    Args:
+        modules: Top-level import names. Nothing is imported.
+    """
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        raise ModuleNotFoundError(
+            f"This lesson needs {' and '.join(missing)}, which this Python does not have. In the "
+            "course's folder, run `make storage`, or `pip install -r requirements.txt -r "
+            "requirements-storage.txt`. If pip finds no build for your platform, skip this "
+            "lesson: no other depends on it."
+        )

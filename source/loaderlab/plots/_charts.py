@@ -1,0 +1,77 @@
+"""Bar and line charts of measured numbers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from loaderlab.plots._style import COLORS, figure, need_some
+
+
+def bars(values: Mapping[Any, Any], *, title: str, unit: str) -> Figure:
+    """Draw horizontal bars from zero, each with its value beside it.
+
+    Args:
+        values: From a label to a number; or from a panel's name to such a dict, for panels
+            above each other, each on its own scale.
+        title: The question that the figure answers.
+        unit: The label of the value axis.
+    """
+    need_some("values", values)
+    panels = values if isinstance(next(iter(values.values())), Mapping) else {"": values}
+    heights = [len(panel) for panel in panels.values()]
+    fig, axes = figure(
+        title,
+        height=0.75 + 0.3 * sum(heights) + 0.55 * len(panels),
+        rows=len(panels),
+        height_ratios=heights,
+    )
+    for ax, (name, panel) in zip(axes, panels.items(), strict=True):
+        numbers = [float(value) for value in panel.values()]
+        drawn = ax.barh(range(len(panel)), numbers, color=COLORS[4], height=0.7)
+        texts = [f"{x:,.0f}" if abs(x) >= 100 else f"{x:.3g}" for x in numbers]
+        ax.bar_label(drawn, texts, padding=3, fontsize=9)
+        ax.set_yticks(range(len(panel)), [str(label) for label in panel])
+        ax.invert_yaxis()
+        ax.margins(x=0.12)
+        ax.set_title(str(name), loc="left", fontsize=10)
+    axes[-1].set_xlabel(unit, fontsize=9)
+    return fig
+
+
+def lines(
+    series: Mapping[str, tuple[Sequence[float], Sequence[float]]],
+    *,
+    title: str,
+    xlabel: str,
+    ylabel: str,
+) -> Figure:
+    """Draw a line for each series, with zero in view.
+
+    Args:
+        series: From a label to ``(xs, ys)``.
+        title: The question that the figure answers.
+        xlabel: The quantity along the bottom, with its unit.
+        ylabel: The quantity up the side, with its unit.
+    """
+    need_some("series", series)
+    fig, (ax,) = figure(title, height=3.4)
+    for number, (label, (xs, ys)) in enumerate(series.items()):
+        ax.plot(
+            xs,
+            ys,
+            label=label,
+            color=COLORS[number % len(COLORS)],
+            linestyle=("-", "--", "-.", ":")[number % 4],
+            marker="os^Dv"[number % 5] if len(xs) <= 30 else None,
+            markersize=4,
+        )
+    ax.update_datalim([(ax.dataLim.x0, 0)])
+    ax.autoscale_view()
+    if all(float(x).is_integer() for xs, _ in series.values() for x in xs):
+        ax.locator_params(axis="x", integer=True)
+    ax.set_xlabel(xlabel, fontsize=9)
+    ax.set_ylabel(ylabel, fontsize=9)
+    ax.grid(axis="y", linewidth=0.4)
+    ax.legend(frameon=False, fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
+    return fig

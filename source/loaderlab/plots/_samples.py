@@ -1,0 +1,190 @@
+"""Pictures of what is in batches: indices, numbers and images."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch, Rectangle
+
+from loaderlab.plots._style import (
+    COLORS,
+    GREY,
+    INK,
+    PALE,
+    figure,
+    ink_on,
+    need_some,
+    tint,
+    worker_color,
+)
+from loaderlab.tracing import Batch, Run
+
+_GAP = 0.5  # between batches, in cells
+
+
+def indices(
+    rows: Mapping[str, Run | Sequence[Any]],
+    *,
+    title: str,
+    color_by: str | Callable[[int], object] = "index",
+) -> Figure:
+    """Draw which index went where: one cell a sample, with a gap between batches.
+
+    Args:
+        rows: From a label to a run or a list of batches. A batch is a list or tensor of
+            indices, or a :class:`~loaderlab.tracing.Batch`.
+        title: The question that the figure answers.
+        color_by: ``"index"`` shades from light to dark; ``"worker"`` needs recorded batches; a
+            function from an index to the name of its group gives each group a colour.
+    """
+    need_some("rows", rows)
+    if not callable(color_by) and color_by not in ("index", "worker"):
+        raise ValueError(f"color_by is {color_by!r}. Use 'index', 'worker' or a function.")
+    cells = [_cells(row, need_workers=color_by == "worker") for row in rows.values()]
+    flat = [cell for row in cells for cell in row]
+    top = max((index for _, index, _ in flat), default=0) or 1
+    width = max((x for x, _, _ in flat), default=0) + 1
+    legend: dict[str, Any] = {}
+    if callable(color_by):
+        groups = sorted({str(color_by(index)) for _, index, _ in flat})
+        legend = {group: COLORS[n % len(COLORS)] for n, group in enumerate(groups)}
+    elif color_by == "worker":
+        workers = sorted({worker for *_, worker in flat}, key=lambda w: -1 if w is None else w)
+        legend = {"main" if w is None else f"worker {w}": worker_color(w) for w in workers}
+
+    fig, (ax,) = figure(title, height=0.85 + 0.42 * len(rows) + 0.3 * bool(legend))
+    room = 72 * (7.7 - 0.075 * max(len(str(label)) for label in rows)) / max(width, 12)
+    size = min(9.0, 1.35 * room / max(len(str(top)), 2))
+    for y, row in enumerate(cells):
+        for x, index, worker in row:
+            color: Any = tint(COLORS[0], 0.1 + 0.9 * max(index, 0) / top)
+            if legend:
+                color = legend[str(color_by(index))] if callable(color_by) else worker_color(worker)
+            _cell(ax, x, y - 0.38, 0.76, str(index) if size >= 5 else "", color, size)
+    ax.set(xlim=(-0.1, max(width, 12) + 0.1), ylim=(len(rows) - 0.5, -0.5), xticks=[])
+    ax.set_yticks(range(len(rows)), [str(label) for label in rows])
+    ax.tick_params(length=0)
+    ax.spines[:].set_visible(False)
+    ax.set_xlabel("samples in the order received; a gap starts a new batch", fontsize=9)
+    if legend:
+        handles = [Patch(facecolor=color, label=name) for name, color in legend.items()]
+        fig.legend(handles=handles, loc="outside lower center", ncols=6, frameon=False, fontsize=9)
+    return fig
+
+
+def _cells(row: Run | Sequence[Any], *, need_workers: bool) -> list[tuple[float, int, int | None]]:
+    cells, x = [], 0.0
+    for batch in row.batches if isinstance(row, Run) else row:
+        worker = None
+        if isinstance(batch, Batch):
+            batch, worker = batch.indices, batch.worker
+            if batch is None:
+                raise ValueError("An iterable dataset has no indices. Pass lists of its items.")
+        elif need_workers:
+            raise ValueError("color_by='worker' needs a run from trace(), or its batches.")
+        for index in torch.as_tensor(batch).flatten().tolist():
+            cells.append((x, index, worker))
+            x += 1
+        x += _GAP
+    return cells
+
+
+def _cell(ax: Axes, x: float, y: float, height: float, text: str, color: Any, size: float) -> None:
+    ax.add_patch(Rectangle((x, y), 1, height, facecolor=color, edgecolor="white", linewidth=0.8))
+    ink = GREY if color == PALE else ink_on(color)
+    ax.text(x + 0.5, y + height / 2, text, ha="center", va="center", fontsize=size, color=ink)
+
+
+def grid(
+    tables: Mapping[str, Any], *, title: str, masks: Mapping[str, Any] | None = None
+) -> Figure:
+    """Draw small tables of numbers side by side, one row a sample.
+
+    Args:
+        tables: From a label to a 2-d tensor, or to a list of rows that may differ in length.
+        title: The question that the figure answers.
+        masks: For some of the labels, booleans of the same shape. ``False`` cells are grey.
+    """
+    need_some("tables", tables)
+    masks = masks or {}
+    if unknown := [label for label in masks if label not in tables]:
+        raise ValueError(f"masks names {unknown}, but the tables are {list(tables)}.")
+    data = [[torch.as_tensor(row).flatten().tolist() for row in rows] for rows in tables.values()]
+    widths = [max(map(len, rows), default=0) or 1 for rows in data]
+    depth = max(map(len, data)) or 1
+    fig, axes = figure(title, height=1.2 + 0.32 * depth, columns=len(data), width_ratios=widths)
+    room = 72 * (7.8 - 0.45 * len(data)) / sum(widths)
+    for ax, label, rows, width in zip(axes, tables, data, widths, strict=True):
+        for y, row in enumerate(rows):
+            for x, value in enumerate(row):
+                real = label not in masks or bool(masks[label][y][x])
+                text = f"{value:.3g}" if isinstance(value, float) else str(int(value))
+                size = min(9.0, 1.4 * room / max(len(text), 2))
+                _cell(ax, x, y, 1, text, tint(COLORS[4], 0.6) if real else PALE, size)
+        ax.set(xlim=(0, width), ylim=(depth, 0), xticks=[])
+        ax.set_yticks(np.arange(len(rows)) + 0.5, [str(y) for y in range(len(rows))])
+        ax.tick_params(length=0)
+        ax.spines[:].set_visible(False)
+        ax.set_title(label, loc="left", fontsize=10)
+    axes[0].set_ylabel("row", fontsize=9)
+    return fig
+
+
+def images(
+    pictures: Sequence[Any] | torch.Tensor,
+    *,
+    title: str,
+    labels: Sequence[str] | None = None,
+    landmarks: Sequence[Any] | torch.Tensor | None = None,
+    masks: Sequence[Any] | torch.Tensor | None = None,
+    boxes: Sequence[Any] | torch.Tensor | None = None,
+) -> Figure:
+    """Draw images to one scale, four or fewer to a row. Other arguments give one entry an image.
+
+    Args:
+        pictures: ``[C, H, W]`` or ``[H, W]``; uint8, or floats from 0 to 1.
+        title: The question that the figure answers.
+        labels: Captions.
+        landmarks: ``[K, 2]`` points as ``(x, y)``.
+        masks: ``[H, W]``; what is not zero gets an outline.
+        boxes: ``[N, 4]`` as ``(x1, y1, x2, y2)``.
+    """
+    need_some("pictures", pictures)
+    extras = {"labels": labels, "landmarks": landmarks, "masks": masks, "boxes": boxes}
+    for name, extra in extras.items():
+        if extra is not None and len(extra) != len(pictures):
+            raise ValueError(f"There are {len(pictures)} pictures, but {len(extra)} {name}.")
+    arrays = [_numpy(picture) for picture in pictures]
+    height, width = (max(array.shape[axis] for array in arrays) for axis in (-2, -1))
+    rows = math.ceil(len(arrays) / 4)
+    columns = math.ceil(len(arrays) / rows)
+    each = min(2.6, (7.6 / columns - 0.3) * height / width) + 0.6
+    fig, axes = figure(title, height=0.6 + rows * each, rows=rows, columns=columns)
+    for ax in axes[len(arrays) :]:
+        ax.set_visible(False)
+    for n, (ax, array) in enumerate(zip(axes, arrays, strict=False)):
+        top = 255 if array.dtype == np.uint8 else 1
+        array = np.moveaxis(array, 0, -1) if array.ndim == 3 else array
+        ax.imshow(array.clip(0, top), cmap="gray", vmin=0, vmax=top, interpolation="nearest")
+        if masks is not None and (mask := _numpy(masks[n]) != 0).any() and not mask.all():
+            ax.contour(mask, levels=[0.5], colors=COLORS[6], linewidths=1.2)
+        if landmarks is not None:
+            x, y = _numpy(landmarks[n]).reshape(-1, 2).T
+            ax.scatter(x, y, s=34, color=COLORS[5], edgecolor="white", zorder=3, clip_on=False)
+        for x1, y1, x2, y2 in _numpy(boxes[n]).reshape(-1, 4) if boxes is not None else ():
+            ax.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, color=COLORS[5], lw=1.5))
+        ax.set(xlim=(-0.5, width - 0.5), ylim=(height - 0.5, -0.5))
+        ax.tick_params(labelsize=7, color=INK)
+        if labels is not None:
+            ax.set_title(str(labels[n]), loc="left", fontsize=9)
+    fig.supxlabel("pixels", fontsize=9)
+    return fig
+
+
+def _numpy(value: Any) -> np.ndarray:
+    tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+    return (tensor if tensor.dtype == torch.uint8 else tensor.float()).numpy(force=True)

@@ -1,0 +1,81 @@
+"""Colours and the figure that every plot starts from."""
+
+import io
+from typing import Any
+
+import matplotlib
+import matplotlib.pyplot as plt
+from matplotlib.backends import backend_registry
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+from matplotlib.text import Text
+
+# Masataka Okabe and Kei Ito's palette, which colour-blind readers can tell apart.
+COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442")
+INK, GREY, PALE = "#222222", "#777777", "#E4E4E4"
+WIDTH = 8.0  # inches; the site's text column
+
+
+def worker_color(worker: int | None) -> str:
+    """The colour of a worker in every lesson; grey for the main process."""
+    return GREY if worker is None else COLORS[worker % len(COLORS)]
+
+
+def tint(color: str, strength: float) -> tuple[float, float, float]:
+    """``color`` mixed with white; a strength of 1 leaves it as it is."""
+    red, green, blue = (1 - strength * (1 - channel) for channel in to_rgb(color))
+    return red, green, blue
+
+
+def ink_on(color: Any) -> str:
+    """A text colour that can be read on ``color``."""
+    red, green, blue = to_rgb(color)
+    return INK if 0.3 * red + 0.59 * green + 0.11 * blue > 0.5 else "white"
+
+
+class _Figure(Figure):
+    def draw(self, renderer: Any) -> None:
+        for text in self.findobj(Text):
+            # Only the labels of a logarithmic axis are formulas; the rest is the user's text.
+            if r"\mathdefault" not in text.get_text():
+                text.set_parse_math(False)
+        super().draw(renderer)
+
+    def _ipython_display_(self) -> None:
+        # Jupyter shows open figures when a cell ends, so one that is also the cell's value
+        # would appear twice.
+        if "inline" in matplotlib.get_backend() and plt.fignum_exists(self.number):  # type: ignore[attr-defined]
+            return
+        from IPython.display import Image, display
+
+        png = io.BytesIO()
+        self.savefig(png, format="png")
+        display(Image(png.getvalue(), alt=self.get_suptitle()))
+
+
+def figure(
+    title: str, *, height: float, rows: int = 1, columns: int = 1, **subplots: Any
+) -> tuple[Figure, Any]:
+    """A titled figure, opaque so that it reads on a dark page, and a flat list of its axes."""
+    fig = plt.figure(
+        FigureClass=_Figure, figsize=(WIDTH, height), layout="constrained", facecolor="white"
+    )
+    fig.suptitle(title, fontsize=12, fontweight="bold", color=INK)
+    axes = list(fig.subplots(rows, columns, squeeze=False, **subplots).flat)
+    for ax in axes:
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.tick_params(labelsize=9)
+    return fig, axes
+
+
+def need_some(name: str, values: Any) -> None:
+    """Refuse to draw an empty collection."""
+    if len(values) == 0:
+        raise ValueError(f"{name} is empty, so there is nothing to draw. Give at least one.")
+
+
+def show() -> None:
+    """Open the figures in windows, in a script on a desktop. Anywhere else, do nothing."""
+    _, toolkit = backend_registry.resolve_backend(matplotlib.get_backend())
+    if toolkit is not None:
+        plt.show()

@@ -1,0 +1,132 @@
+"""The record of a run. Times are seconds since its first ``iter(loader)``."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from loaderlab.tracing._costs import split_time
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The life of one batch. Times are seconds since the run began.
+
+    Attributes:
+        epoch: The pass over the loader, from 0.
+        indices: What the dataset was asked for; ``None`` for an iterable dataset.
+        worker: The id of the worker that made it; ``None`` in the main process.
+        pid: The process that made it.
+        size: The number of samples.
+        fetch_start: The dataset was asked for the first sample.
+        collate_start: The last sample was there, and ``collate_fn`` was called.
+        collate_end: ``collate_fn`` returned.
+        wait_start: The loop asked for the batch.
+        received: The loop had it.
+        step_end: The loop was done with it.
+    """
+
+    epoch: int
+    indices: list[Any] | None
+    worker: int | None
+    pid: int
+    size: int
+    fetch_start: float
+    collate_start: float
+    collate_end: float
+    wait_start: float
+    received: float
+    step_end: float
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One pass over the loader. Times are seconds since the run began.
+
+    Attributes:
+        start: ``iter(loader)`` was called.
+        end: The loader said that it had no more, or else the last step ended.
+        finished: Whether the loop went on until the loader had no more.
+    """
+
+    start: float
+    end: float
+    finished: bool
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The headline figures of a run. Print it to read them.
+
+    Attributes:
+        seconds: The length of all epochs, without any time between them.
+        samples_per_second: Samples received over those seconds.
+        time_to_first_batch: Seconds from ``iter(loader)``; ``None`` if no batch came.
+        waiting_share: The share of the time, 0 to 1, that the loop spent outside its step.
+        costs: The loop's seconds, by what it was doing or waiting for; they add up to
+            ``seconds``. ``"start-up"`` is starting and stopping workers. ``"fetch"`` and
+            ``"collate"`` leave out the work that workers did during a step. ``"transfer"`` is
+            the trip from a worker, pinning included. ``"other"`` is the loader's own work when
+            there are no workers, such as sampling. ``"step"`` is the body of the loop.
+        largest_cost: The key of the largest of these; ``None`` if no batch came.
+    """
+
+    seconds: float
+    samples_per_second: float
+    time_to_first_batch: float | None
+    waiting_share: float
+    costs: dict[str, float]
+    largest_cost: str | None
+
+    def __repr__(self) -> str:
+        if self.time_to_first_batch is None:
+            return "The loader gave no batch."
+        shares = ", ".join(
+            f"{name} {seconds / self.seconds:.0%}"
+            for name, seconds in sorted(self.costs.items(), key=lambda item: -item[1])
+            if seconds >= 0.005 * self.seconds
+        )
+        return (
+            f"{self.samples_per_second:,.0f} samples/s over {self.seconds:.3g} s; first batch "
+            f"after {self.time_to_first_batch:.3f} s; waiting {self.waiting_share:.0%} of the "
+            f"time\nlargest cost: {self.largest_cost} ({shares})"
+        )
+
+
+@dataclass(frozen=True)
+class Run:
+    """What :func:`~loaderlab.trace` or :func:`~loaderlab.watch` recorded.
+
+    Attributes:
+        batches: A :class:`Batch` for each batch, in the order received.
+        epochs: An :class:`Epoch` for each pass that began.
+    """
+
+    batches: list[Batch]
+    epochs: list[Epoch]
+
+    def summary(self) -> Summary:
+        """Throughput, time to the first batch, waiting, and where the time went."""
+        costs = split_time(self)
+        seconds = sum(epoch.end - epoch.start for epoch in self.epochs)
+        if not self.batches or not seconds:
+            return Summary(seconds, 0.0, None, 1.0 if seconds else 0.0, costs, None)
+        first = self.batches[0]
+        return Summary(
+            seconds=seconds,
+            samples_per_second=sum(batch.size for batch in self.batches) / seconds,
+            time_to_first_batch=first.received - self.epochs[first.epoch].start,
+            waiting_share=1 - costs["step"] / seconds,
+            costs=costs,
+            largest_cost=max(costs, key=costs.__getitem__),
+        )
+
+    def plot(self, *, title: str = "Which process did what, and when?") -> "Figure":
+        """Draw a timeline with one lane a process: fetch, collate, wait and step."""
+        from loaderlab.plots import timeline
+
+        return timeline({"": self}, title=title)
+
+    def __repr__(self) -> str:
+        return f"Run({len(self.batches)} batches in {len(self.epochs)} epochs)"
