@@ -11,6 +11,7 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from loaderlab.samplers import DistributedEvalSampler, LengthBucketSampler, shard
 
@@ -150,6 +151,46 @@ class TestLengthBucketSampler:
         assert next(iter(loader)) == expected[1][0]
         assert len(loader) == len(expected[2])
         assert [list(loader), list(loader)] == expected[2:]
+
+    @pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+    @pytest.mark.parametrize("set_epoch", [False, True])
+    @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (1, True)])
+    def test_a_stateful_loader_resumes_from_any_point(self, workers, persistent, set_epoch):
+        def make():
+            return StatefulDataLoader(
+                range(12),
+                batch_sampler=LengthBucketSampler([5] * 12, batch_size=2),
+                collate_fn=list,
+                num_workers=workers,
+                persistent_workers=persistent,
+            )
+
+        def train(loader, first_epoch):
+            seen, checkpoints = [], []
+            for epoch in range(first_epoch, 3):
+                if set_epoch:
+                    loader.batch_sampler.set_epoch(epoch)
+                for batch in loader:
+                    seen.append(batch)
+                    checkpoints.append((len(seen), epoch, loader.state_dict()))
+                checkpoints.append((len(seen), epoch + 1, loader.state_dict()))
+            return seen, checkpoints
+
+        unbroken, checkpoints = train(make(), 0)
+        # In the second epoch: after its first batch, after its last, and after its loop.
+        for steps, epoch, state in (checkpoints[7], checkpoints[12], checkpoints[13]):
+            loader = make()
+            loader.load_state_dict(state)
+            assert train(loader, epoch)[0] == unbroken[steps:]
+
+    def test_a_loaded_state_yields_to_another_epoch_and_must_fit(self):
+        sampler = LengthBucketSampler([1] * 6, batch_size=2)
+        for epoch, batches in [(4, 1), (5, 3)]:
+            sampler.load_state_dict({"epoch": 4, "drawn": 2})
+            sampler.set_epoch(epoch)
+            assert len(list(sampler)) == batches
+        with pytest.raises(ValueError, match="4 batches into an epoch, but an epoch has 3"):
+            sampler.load_state_dict({"epoch": 0, "drawn": 4})
 
     @pytest.mark.parametrize(
         "convert",

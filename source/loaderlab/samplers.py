@@ -7,18 +7,14 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from torch.utils.data import Sampler, get_worker_info
+
+from loaderlab import _buckets
 
 __all__ = ["DistributedEvalSampler", "LengthBucketSampler", "shard"]
 
 _Item = TypeVar("_Item")
-
-# When shuffled, a sample may stray from its place in the order of lengths. It reaches all
-# samples within _NEAR of its length, which mixes the crowded middle, and _PLACES further,
-# which mixes the sparse tails, but none beyond _FAR of its length.
-_NEAR, _PLACES, _FAR = 0.01, 3, 0.05
 
 
 class LengthBucketSampler(Sampler[list[int]]):
@@ -67,9 +63,10 @@ class LengthBucketSampler(Sampler[list[int]]):
             raise ValueError("Nothing limits a batch. Give batch_size, max_tokens or both.")
         self._shuffle = shuffle
         self._seed = _whole("seed", seed)
-        self._epoch = 0
+        self._epoch, self._skip = 0, 0  # Where the next pass will start.
+        self._progress: dict[str, int] | None = None  # Where the pass under way stands.
 
-        array = _as_lengths(lengths)
+        array = _buckets.as_lengths(lengths)
         size = len(array)
         distinct, self._groups, counts = np.unique(array, return_inverse=True, return_counts=True)
 
@@ -79,26 +76,49 @@ class LengthBucketSampler(Sampler[list[int]]):
             room[:] = min(size, _whole("batch_size", batch_size, least=1))
         if max_tokens is not None:
             max_tokens = _whole("max_tokens", max_tokens, least=1)
-            _check_budget(array, max_tokens)
+            _buckets.check_budget(array, max_tokens)
             budget = min(max_tokens, np.iinfo(np.int64).max)
             room = np.minimum(room, budget // np.maximum(distinct, 1))
 
-        # In sorted order, the samples of length distinct[k] fill places[k]:places[k + 1].
         places = np.concatenate([[0], np.cumsum(counts)])
-        self._cuts = _cut(room, places)
-        self._first, self._stop = _reach(distinct, room, places, self._cuts)
+        self._cuts = _buckets.cut(room, places)
+        self._first, self._stop = _buckets.reach(distinct, room, places, self._cuts)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that of ``epoch``; later passes count on from there."""
-        self._epoch = _whole("epoch", epoch, least=0)
+        if _whole("epoch", epoch, least=0) != self._epoch:
+            self._epoch, self._skip = int(epoch), 0
+
+    def state_dict(self) -> dict[str, int]:
+        """The epoch and the number of batches drawn in it, for ``StatefulDataLoader``.
+
+        Save that loader's state, not this one: a loader with workers draws batches ahead.
+        """
+        return dict(self._progress or {"epoch": self._epoch, "drawn": self._skip})
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Make the next pass the rest of the saved one. ``len()`` stays that of a whole pass."""
+        epoch, drawn = (_whole(key, state[key], least=0) for key in ("epoch", "drawn"))
+        if drawn > len(self):
+            raise ValueError(
+                f"The state is {drawn} batches into an epoch, but an epoch has {len(self)}. "
+                "Build the sampler with the lengths and limits of the saved run."
+            )
+        self._epoch, self._skip, self._progress = epoch, drawn, None
 
     def __len__(self) -> int:
         return len(self._cuts) - 1
 
     def __iter__(self) -> Iterator[list[int]]:
-        # This must stay a generator. A loader with workers calls __iter__ twice and drops
-        # the first result unstarted, which must not count as an epoch.
-        epoch, self._epoch = self._epoch, self._epoch + 1
+        self._progress = None
+        return self._batches()
+
+    def _batches(self) -> Iterator[list[int]]:
+        # The epoch is counted in this generator, not in __iter__: a loader with workers
+        # calls __iter__ twice and drops the first result unstarted.
+        epoch, skip = self._epoch, self._skip
+        self._epoch, self._skip = epoch + 1, 0
+        self._progress = progress = {"epoch": epoch, "drawn": skip}
         starts, stops = self._cuts[:-1], self._cuts[1:]
         if self._shuffle:
             rng = np.random.default_rng([epoch, self._seed % 2**64])
@@ -109,48 +129,10 @@ class LengthBucketSampler(Sampler[list[int]]):
             starts, stops = starts[turns], stops[turns]
         else:
             order = np.argsort(self._groups, kind="stable")
-        for start, end in zip(starts.tolist(), stops.tolist(), strict=True):
+        for start, end in zip(starts[skip:].tolist(), stops[skip:].tolist(), strict=True):
+            progress["drawn"] += 1
             yield order[start:end].tolist()
-
-
-def _cut(room: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Cut the sorted samples into the fewest batches, by filling each in turn."""
-    edges = np.flatnonzero(np.diff(room, prepend=-1, append=-1))
-    cuts = [0]
-    for most, start, stop in zip(
-        room[edges[:-1]].tolist(),
-        places[edges[:-1]].tolist(),
-        places[edges[1:]].tolist(),
-        strict=True,
-    ):
-        if start - cuts[-1] >= most:  # The open batch is too full for a sample this long.
-            cuts.append(start)
-        cuts.extend(range(cuts[-1] + most, stop + 1, most))
-    if cuts[-1] < places[-1]:
-        cuts.append(places[-1])
-    return np.array(cuts)
-
-
-def _reach(
-    distinct: np.ndarray, room: np.ndarray, places: np.ndarray, cuts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The range of places in which a sample of each length may land when shuffled.
-
-    It stays among samples that fit the same batches. So one set of cuts is within the
-    limits in every epoch, and the number of batches never changes.
-    """
-
-    def span(keys: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
-        first = np.searchsorted(keys, keys * (1 - share), "left")
-        return places[first], places[np.searchsorted(keys, keys * (1 + share), "right")]
-
-    sizes = np.unique(np.diff(cuts))
-    sizes_too_large = len(sizes) - np.searchsorted(sizes, room, "right")
-    near, far, fit = span(distinct, _NEAR), span(distinct, _FAR), span(sizes_too_large, 0)
-    return (
-        np.max([near[0] - _PLACES, far[0], fit[0]], axis=0),
-        np.min([near[1] + _PLACES, far[1], fit[1]], axis=0),
-    )
+        self._progress = None
 
 
 class DistributedEvalSampler(Sampler[int]):
@@ -266,36 +248,3 @@ def _check_rank(rank: int, num_replicas: int) -> tuple[int, int]:
             f"{num_replicas - 1}. num_replicas is the number of ranks on all machines together."
         )
     return rank, num_replicas
-
-
-def _as_lengths(lengths: Any) -> np.ndarray:
-    fix = "Give one whole number for each sample, as in [len(tokens) for tokens in texts]."
-    if isinstance(lengths, torch.Tensor):
-        lengths = (lengths.double() if lengths.is_floating_point() else lengths).numpy(force=True)
-    elif isinstance(lengths, Iterable) and not isinstance(lengths, Mapping | set | np.ndarray):
-        lengths = lengths if isinstance(lengths, list) else list(lengths)
-    try:
-        array = np.asarray(lengths)
-    except ValueError:
-        raise ValueError(f"lengths holds sequences, not numbers. {fix}") from None
-    if array.dtype.kind not in "iuf":
-        raise TypeError(f"lengths is a {type(lengths).__name__} of {array.dtype} values. {fix}")
-    if array.ndim != 1:
-        raise ValueError(f"lengths has shape {array.shape}, not one dimension. {fix}")
-    with np.errstate(invalid="ignore"):
-        whole = array.astype(np.int64)
-    if (wrong := np.flatnonzero((whole != array) | (whole < 0))).size:
-        raise ValueError(
-            f"lengths[{wrong[0]}] is {array[wrong[0]]}, but a length is a whole number from 0. "
-            "Give durations in a small unit, such as frames."
-        )
-    return whole
-
-
-def _check_budget(lengths: np.ndarray, max_tokens: int) -> None:
-    if (over := np.flatnonzero(lengths > max_tokens)).size:
-        raise ValueError(
-            f"Sample {over[0]} has length {lengths[over[0]]}, more than max_tokens={max_tokens} "
-            f"(too long: {over.size} of {lengths.size} samples). Raise max_tokens to at least "
-            f"{lengths.max()}, or shorten or leave out those samples."
-        )
