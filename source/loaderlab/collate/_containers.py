@@ -1,0 +1,98 @@
+"""Taking containers apart, and building new ones of the same type."""
+
+import contextlib
+import copy
+import dataclasses
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, MutableSequence
+from typing import Any
+
+from ._lists import is_list
+
+# copy.copy gives these a store of their own. Another class may share it with the original.
+_COPY_SAFELY = (dict, UserDict, ChainMap, list, UserList, deque)
+_ATOMS = {int, float, bool, str, bytes, type(None)}
+
+
+def is_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value)) and not isinstance(value, Mapping)
+
+
+def is_namedtuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def entries(value: Any) -> Mapping[Hashable, Any] | None:
+    """A container's fields by key, attribute name or position; ``None`` for anything else."""
+    if isinstance(value, Mapping):
+        return value
+    if is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    if is_namedtuple(value):
+        return dict(zip(value._fields, value, strict=True))
+    return dict(enumerate(value)) if is_list(value) else None
+
+
+def rebuild(model: Any, new: dict[Any, Any], *, other_attributes: bool = False) -> Any:
+    """A container like ``model`` that holds ``new``. ``model`` is left as it is.
+
+    A type that cannot hold the values, such as ``range``, gives way to a dict, tuple or list.
+    A dataclass has only its fields, unless ``other_attributes``.
+    """
+    kind = type(model)
+    if kind is dict:
+        return new
+    if kind in (list, tuple):
+        return kind(new.values())
+    if is_dataclass(model):
+        # Not through __init__: a __post_init__ is written for one sample, not for a batch.
+        result = copy.copy(model) if other_attributes else object.__new__(kind)
+        for name, value in new.items():
+            object.__setattr__(result, name, value)
+        return result
+    if is_namedtuple(model):
+        return tuple.__new__(kind, new.values())
+
+    plain = new if isinstance(model, Mapping) else list(new.values())
+    for build in (_refill, lambda model, new: kind(plain)):
+        with contextlib.suppress(Exception):  # an unknown class may refuse in any way
+            result = build(model, new)
+            if isinstance(model, Mapping) or all(result[i] is new[i] for i in new):
+                return result
+    return tuple(plain) if isinstance(model, tuple) else plain
+
+
+def _refill(model: Any, new: dict[Any, Any]) -> Any:
+    if not isinstance(model, (MutableMapping, MutableSequence)):
+        raise TypeError("read-only")
+    if isinstance(model, _COPY_SAFELY):
+        result: Any = copy.copy(model)
+        if getattr(model, "__dict__", None) is model:  # a dict whose keys are its attributes
+            result.__dict__ = result
+    else:
+        values = [model[key] for key in new]
+        result = copy.deepcopy(model, {id(value): value for value in values})
+    for key, value in new.items():
+        result[key] = value
+    return result
+
+
+def map_leaves(
+    function: Callable[[Any], Any],
+    value: Any,
+    is_leaf: Callable[[Any], bool],
+    inside: tuple[int, ...] = (),
+) -> Any:
+    """``value`` in new containers, with ``function`` applied to its leaves."""
+    if type(value) in _ATOMS or id(value) in inside or isinstance(value, range):
+        return value
+    if is_leaf(value):
+        return function(value)
+    if is_list(value) and set(map(type, value)) <= _ATOMS:
+        return copy.copy(value) if isinstance(value, MutableSequence) else value
+    if (fields := entries(value)) is None:
+        return value
+    inside = (*inside, id(value))
+    new = {key: map_leaves(function, each, is_leaf, inside) for key, each in fields.items()}
+    return rebuild(value, new, other_attributes=True)
