@@ -3,7 +3,6 @@
 import operator
 import os
 from collections.abc import Callable
-from numbers import Real
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -88,7 +87,7 @@ class WaldoDataset(Dataset[Any]):
             raise TypeError(f"cache must be True or False, not {cache!r}. A size is cache_limit.")
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of one item, not {transform!r}.")
-        if isinstance(cache_limit, bool) or not isinstance(cache_limit, Real):
+        if isinstance(cache_limit, bool) or not isinstance(cache_limit, int | float | np.number):
             raise TypeError(f"cache_limit must be a number of bytes, not {cache_limit!r}.")
         if not cache_limit >= 0:
             raise ValueError(f"cache_limit must be 0 bytes or more, not {cache_limit!r}.")
