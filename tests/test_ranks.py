@@ -1,0 +1,72 @@
+import multiprocessing
+import os
+import threading
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from loaderlab.ranks import run_ranks
+from loaderlab.samplers import DistributedEvalSampler
+
+
+def load_and_add_up():
+    loader = DataLoader(range(7), sampler=DistributedEvalSampler(range(7)), num_workers=1)
+    share = torch.cat(list(loader))
+    total = share.sum()
+    dist.all_reduce(total)
+    return share, total
+
+
+def listening_addresses():
+    connections = psutil.Process().net_connections()
+    return {each.laddr.ip for each in connections if each.status == psutil.CONN_LISTEN}
+
+
+def fail_on_rank_1():
+    if dist.get_rank() == 1:
+        raise KeyError("the cause")
+    dist.barrier()
+
+
+def die_on_rank_1():
+    dist.barrier()
+    if dist.get_rank() == 1:
+        os._exit(3)
+    threading.Event().wait()
+
+
+def never_return():
+    threading.Event().wait()
+
+
+def test_ranks_form_a_group_may_have_workers_and_return_tensors():
+    results = run_ranks(load_and_add_up, num_replicas=3)
+    assert [share.tolist() for share, _ in results] == [[0, 3, 6], [1, 4], [2, 5]]
+    assert [total for _, total in results] == [21] * 3
+    assert not dist.is_initialized()
+
+
+def test_ranks_listen_on_loopback_alone():
+    for addresses in run_ranks(listening_addresses):
+        assert addresses
+        assert addresses <= {"127.0.0.1", "::1"}
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "error", "message"),
+    [
+        (fail_on_rank_1, {}, RuntimeError, "(?s)Rank 0 raised.*Rank 1 raised KeyError.*the cause"),
+        (die_on_rank_1, {}, RuntimeError, "Rank 1 died with exit code 3"),
+        (never_return, {"timeout": 0.5}, TimeoutError, "still running after 0.5 seconds"),
+        (threading.Lock, {}, RuntimeError, "cannot pickle"),
+        (dist.get_rank, {"num_replicas": 0}, ValueError, "at least 1"),
+    ],
+)
+def test_a_failure_is_reported_and_leaves_no_process(function, options, error, message):
+    before = set(multiprocessing.active_children())
+    with pytest.raises(error, match=message):
+        run_ranks(function, **options)
+    assert set(multiprocessing.active_children()) <= before
