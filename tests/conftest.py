@@ -1,5 +1,7 @@
+import functools
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["MPLBACKEND"] = "agg"
@@ -10,4 +12,29 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.lessons.plugin"]
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-combinations",
+        action="store_true",
+        help="run each lesson as script, notebook and site, under every start method",
+    )
+    parser.addoption(
+        "--lessons",
+        default="",
+        help="only these lessons, by part of their names, with commas or spaces between",
+    )
+
+
+@pytest.fixture(scope="session")
+def site_under(request, tmp_path_factory):
+    """A function from a start method to the site built under it, once."""
+
+    @functools.cache
+    def build(method):
+        from tests.lessons import runners
+
+        lessons = runners.select(request.config.getoption("lessons"))
+        return runners.build_site(tmp_path_factory.mktemp(f"site-{method}"), lessons, method)
+
+    return build

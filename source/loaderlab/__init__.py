@@ -1,6 +1,27 @@
 """Tools that observe, check and feed PyTorch's ``DataLoader``, and never replace it."""
 
-from loaderlab._setup import setup
-from loaderlab.tracing import trace, watch
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["setup", "trace", "watch"]
+if TYPE_CHECKING:
+    from loaderlab._setup import setup
+    from loaderlab.checks import check
+    from loaderlab.tracing import trace, watch
+
+__all__ = ["check", "setup", "trace", "watch"]
+
+# Imported on first use: torch takes seconds to load, and `loaderlab --help` has no use for it.
+_HOMES = {"check": "checks", "setup": "_setup", "trace": "tracing", "watch": "tracing"}
+_MODULES = ("checks", "collate", "lesson", "plots", "samplers", "storage", "toy", "tracing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"loaderlab.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return importlib.import_module(f"loaderlab.{name}")
+    raise AttributeError(f"module 'loaderlab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_MODULES})

@@ -52,7 +52,7 @@ def setup(send_definitions: bool = True) -> None:
             )
         multiprocessing.set_start_method(method, force=True)
     if "forkserver" in methods:
-        multiprocessing.set_forkserver_preload(["torch", "loaderlab"])
+        multiprocessing.set_forkserver_preload(["torch", "loaderlab._setup", "loaderlab.tracing"])
 
     main = sys.modules["__main__"]
     setattr(main, _SWITCH, send_definitions)

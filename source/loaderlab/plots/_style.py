@@ -42,15 +42,17 @@ class _Figure(Figure):
         super().draw(renderer)
 
     def _ipython_display_(self) -> None:
-        # Jupyter shows open figures when a cell ends, so one that is also the cell's value
-        # would appear twice.
-        if "inline" in matplotlib.get_backend() and plt.fignum_exists(self.number):  # type: ignore[attr-defined]
-            return
+        # Jupyter shows a cell's value, and then each open figure. Closing this one keeps it from
+        # appearing twice; showing the cell's earlier figures first keeps their order.
         from IPython.display import Image, display
 
+        for number in plt.get_fignums():
+            if isinstance(other := plt.figure(number), _Figure) and number < self.number:
+                display(other)
         png = io.BytesIO()
         self.savefig(png, format="png")
         display(Image(png.getvalue(), alt=self.get_suptitle()))
+        plt.close(self)
 
 
 def figure(

@@ -1,0 +1,57 @@
+"""Sphinx and sphinx-gallery settings. ``make site`` builds with them."""
+
+from importlib.metadata import version as installed
+from pathlib import Path
+
+parts = sorted(path.parent.name for path in Path(__file__).parent.glob("tutorials/*/GALLERY_*"))
+torch_version = installed("torch")
+
+project = html_title = "Inside the DataLoader"
+copyright = f"its contributors, MIT licence. Built with torch {torch_version}"
+rst_epilog = f".. |torch_version| replace:: {torch_version}"
+
+extensions = [
+    "sphinx.ext.autodoc",
+    "sphinx.ext.autosummary",
+    "sphinx.ext.napoleon",
+    "sphinx_copybutton",
+    "sphinx_gallery.gen_gallery",
+    "loaderlab._site.gallery",
+    "loaderlab._site.pages",
+    "loaderlab._site.arguments",
+]
+exclude_patterns = ["loaderlab", "_templates", "**sg_execution_times.rst"]
+templates_path = ["source/_templates"]
+
+nitpicky = True
+# No other project's inventory is loaded, so that the build needs no network.
+nitpick_ignore_regex = [("py:.*", r"(?!loaderlab\.).*")]
+autodoc_typehints = "none"
+autodoc_member_order = "bysource"
+napoleon_use_ivar = True
+
+html_theme = "furo"
+html_static_path = ["source/_static"]
+html_css_files = ["course.css"]
+html_show_sourcelink = html_copy_source = False
+html_theme_options = {"top_of_page_buttons": []}
+
+copybutton_selector = "div:not(.sphx-glr-script-out) > div.highlight > pre"
+copybutton_exclude = ".linenos, .gp, .go"
+
+sphinx_gallery_conf = {
+    "examples_dirs": [f"../tutorials/{part}" for part in parts],
+    "gallery_dirs": [f"lessons/{part}" for part in parts],
+    "filename_pattern": r"\.py$",
+    "ignore_pattern": r"(^|[\\/])_[^\\/]*\.py$",
+    "within_subsection_order": "FileNameSortKey",
+    "backreferences_dir": "generated/backreferences",
+    "doc_module": ("loaderlab",),
+    "ignore_repr_types": r"matplotlib\.|loaderlab\.plots\.",
+    "image_srcset": ["2x"],
+    "remove_config_comments": True,
+    "reset_modules": (),  # each lesson has a process of its own
+    "write_computation_times": False,
+    "show_signature": False,
+    "junit": "lessons.xml",
+}

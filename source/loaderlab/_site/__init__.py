@@ -1,0 +1,1 @@
+"""Private: builds the course's site and notebooks. Nothing here is a public name."""

@@ -1,0 +1,86 @@
+"""Turn a lesson into a notebook with Markdown text."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from docutils.core import publish_doctree
+from docutils.utils import SystemMessage
+from sphinx_gallery.py_source_parser import remove_config_comments, split_code_and_text_blocks
+
+from loaderlab._site import markdown
+from loaderlab._site.lessons import find_lessons
+
+_ROLE = re.compile(r":(?:py:)?(doc|ref|term|func|class|meth|attr|mod|exc|obj):`([^`]+)`")
+_KERNEL = {"name": "python3", "display_name": "Python 3", "language": "python"}
+_STRICT = {"halt_level": 2, "report_level": 5, "doctitle_xform": False, "syntax_highlight": "none"}
+
+
+def to_notebook(lesson: Path, *, link_lessons: bool) -> dict[str, Any]:
+    """The notebook of a lesson, unexecuted.
+
+    ``link_lessons`` links to the other lessons' notebooks, which a single download lacks.
+    """
+    _, cells = split_code_and_text_blocks(str(lesson))
+    # One document for the whole lesson, so that heading levels carry from cell to cell.
+    text = "\n\n".join(
+        cell.content if cell.type == "text" else f".. {markdown.CELL_BREAK}" for cell in cells
+    )
+    text = _ROLE.sub(lambda role: _without_role(role, lesson, link_lessons), text)
+    try:
+        written = markdown.blocks(publish_doctree(text, lesson.name, settings_overrides=_STRICT))
+    except (SystemMessage, ValueError) as error:
+        raise ValueError(f"{lesson.name}: {error}") from error
+
+    prose = "\n\n".join(written).split(markdown.CELL_BREAK)
+    code = [remove_config_comments(cell.content) for cell in cells if cell.type == "code"]
+    # Plain dicts: importing nbformat would add seconds to every lesson of the site build.
+    made: list[dict[str, Any]] = []
+    for words, source in zip(prose, [*code, ""], strict=True):
+        if words.strip():
+            made.append({"cell_type": "markdown", "source": words.strip()})
+        if source.strip():
+            made.append(code_cell(source.strip()))
+    return {
+        "cells": [{**cell, "id": f"cell-{n}", "metadata": {}} for n, cell in enumerate(made)],
+        "metadata": {"kernelspec": _KERNEL},
+        "nbformat": 4,
+        "nbformat_minor": 5,
+    }
+
+
+def code_cell(source: str) -> dict[str, Any]:
+    return {"cell_type": "code", "source": source, "execution_count": None, "outputs": []}
+
+
+def _without_role(role: re.Match[str], lesson: Path, link_lessons: bool) -> str:
+    """What stands for one of Sphinx's roles in plain reStructuredText."""
+    kind, target = role[1], " ".join(role[2].split())
+    label = ""
+    if explicit := re.fullmatch(r"(.+?) ?<(.+)>", target):
+        label, target = explicit.groups()
+    if kind == "term":
+        return label or target
+    if kind not in ("doc", "ref"):
+        return f"``{label or (target.split('.')[-1] if target[0] == '~' else target)}``"
+
+    other, title = _lesson_named(kind, target, lesson.parents[1])
+    if other is None:
+        name = target.removesuffix("/index").split("/")[-1].replace("_", " ")
+        return f"{label} (on the course's site)" if label else f"the site's *{name}* page"
+    label = label or title.replace("`", "").replace("*", r"\*")
+    if link_lessons:
+        return f"`{label} <../{other.parent.name}/{other.stem}.ipynb>`__"
+    return f"*{label}*"
+
+
+def _lesson_named(kind: str, target: str, tutorials: Path) -> tuple[Path | None, str]:
+    """The lesson that a document name or a label points to, and the title found there."""
+    for lesson in find_lessons(tutorials):
+        if kind == "doc" and lesson.stem != target.split("/")[-1]:
+            continue
+        before = "" if kind == "doc" else rf"\.\. _{re.escape(target)}:\n(?s:.*?)"
+        heading = rf"{before}^(?:# )?(\S.*)\n(?:# )?[=-]{{3,}}$"
+        if found := re.search(heading, lesson.read_text(encoding="utf-8"), re.MULTILINE):
+            return lesson, found[1]
+    return None, ""

@@ -1,0 +1,76 @@
+"""A Sphinx extension for the hand-written pages: benchmarks, the opening figure, and search."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from docutils import nodes
+from sphinx.application import Sphinx
+from sphinx.search.en import SearchEnglish
+from sphinx.util.docutils import SphinxDirective
+
+
+class _RecordedBenchmarks(SphinxDirective):
+    """A section for each result that ``make bench`` stored. What it stored stays plain text."""
+
+    def run(self) -> list[nodes.Node]:
+        sections: list[nodes.Node] = []
+        for path in sorted((Path(__file__).parents[1] / "_recorded").glob("*.json")):
+            self.env.note_dependency(path)
+            result = json.loads(path.read_text(encoding="utf-8"))
+            section = nodes.section(ids=[nodes.make_id(path.stem)])
+            section += nodes.title(text=result["title"])
+            if targets := result["targets"]:
+                rows = [
+                    [t["what"], t["value"], t["bound"], "met" if t["met"] else "missed"]
+                    for t in targets
+                ]
+                section += _table("", ["Figure", "Measured", "Target", "Result"], rows)
+            section += [nodes.paragraph(text=part) for part in result["method"].split("\n\n")]
+            section += [_table(**table) for table in result["tables"]]
+            versions = ", ".join(f"{name} {number}" for name, number in result["versions"].items())
+            section += nodes.paragraph(
+                "",
+                "",
+                nodes.literal(text=result["command"]),
+                nodes.Text(f" on {result['date']}: {result['machine']}; {versions}."),
+            )
+            sections.append(section)
+        return sections
+
+
+def _table(caption: str, header: list[Any], rows: list[list[Any]]) -> nodes.table:
+    def row(cells: list[Any]) -> nodes.row:
+        texts = [f"{x:,.10g}" if isinstance(x, float) else str(x) for x in cells]
+        return nodes.row("", *(nodes.entry("", nodes.paragraph(text=text)) for text in texts))
+
+    group = nodes.tgroup("", *(nodes.colspec(colwidth=1) for _ in header), cols=len(header))
+    group += [nodes.thead("", row(header)), nodes.tbody("", *map(row, rows))]
+    title = [nodes.title(text=caption)] if caption else []
+    return nodes.table("", *title, group, classes=["colwidths-auto"])
+
+
+class _SearchInsideNames(SearchEnglish):
+    """Index ``default_collate`` under ``collate`` too."""
+
+    def split(self, input: str) -> list[str]:
+        words = super().split(input)
+        return words + [part for word in words if "_" in word for part in word.split("_") if part]
+
+
+def _draw_opening_figure(app: Sphinx) -> None:
+    picture = Path(app.srcdir, "generated", "timeline.png")
+    if not picture.exists() and "generated/timeline.png" in Path(app.srcdir, "index.rst").read_text(
+        encoding="utf-8"
+    ):
+        picture.parent.mkdir(exist_ok=True)
+        subprocess.run([sys.executable, "-m", "loaderlab._site.opening", picture], check=True)
+
+
+def setup(app: Sphinx) -> dict[str, Any]:
+    app.add_directive("recorded-benchmarks", _RecordedBenchmarks)
+    app.add_search_language(_SearchInsideNames)
+    app.connect("builder-inited", _draw_opening_figure)
+    return {"parallel_read_safe": True}
