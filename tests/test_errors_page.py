@@ -15,7 +15,7 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
+import threading
 import warnings
 import zipfile
 from pathlib import Path
@@ -152,7 +152,8 @@ def killed():
 
 @provokes
 def timed_out():
-    load(Calls(lambda: time.sleep(60)), num_workers=1, timeout=0.1)
+    # The least obvious cause: the worker cannot pickle its batch, and so sends nothing.
+    load(Calls(threading.Lock), batch_size=None, num_workers=1, timeout=1)
 
 
 @provokes
