@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
@@ -18,6 +19,17 @@ from ._rule import SMALL_TENSOR
 # numpy lacks bfloat16 and others, but moving elements needs only their size.
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 _NUMPY_BITS = {1: "u1", 2: "i2", 4: "i4", 8: "i8", 16: "c16"}
+
+# Row n of these views has its first, or last, n entries true. Looking a row up is several times
+# as fast as comparing with an arange, and the views overlap, so they take a few kilobytes.
+WIDEST = 4096
+_TRUE_FIRST = sliding_window_view(np.repeat([True, False], WIDEST), WIDEST)[::-1]
+_TRUE_LAST = sliding_window_view(np.repeat([False, True], WIDEST), WIDEST)
+
+
+def row_mask(lengths: np.ndarray, width: int, left: bool) -> np.ndarray:
+    """The ``[B, width]`` mask for ``B`` lengths, where ``width <= WIDEST``."""
+    return _TRUE_LAST[lengths, WIDEST - width :] if left else _TRUE_FIRST[lengths, :width]
 
 
 def lay_out(
@@ -46,10 +58,8 @@ def _region(size: int, padded: int, left: bool) -> slice:
 def _mask(
     column: Column, shape: Sequence[int], dims: Sequence[int], lengths: np.ndarray, left: bool
 ) -> np.ndarray:
-    if len(dims) == 1 and (width := shape[dims[0]]) < 2**13:
-        # Narrow integers compare several times as fast.
-        steps = np.arange(width - 1, -1, -1, np.int16) if left else np.arange(width, dtype=np.int16)
-        return steps < lengths.astype(np.int16)[:, None]
+    if len(dims) == 1 and shape[dims[0]] <= WIDEST:
+        return row_mask(lengths.reshape(-1), shape[dims[0]], left)
     dims = sorted(dims)
     mask = np.zeros([len(lengths), *(shape[dim] for dim in dims)], bool)
     for row, sample in zip(mask, column.shapes, strict=True):

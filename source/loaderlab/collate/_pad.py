@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal, NamedTuple
 
@@ -16,6 +16,7 @@ from ._errors import Field, as_batch, check_sendable
 from ._layout import lay_out
 from ._rule import Device, move
 from ._shapes import ragged_dims
+from ._tokens import pad_tokens
 
 
 class Padded(NamedTuple):
@@ -124,7 +125,11 @@ class Pad:
             return option
         return (option,) * (len(self.dim) if isinstance(self.dim, tuple) else 1)
 
-    def _apply(self, values: Sequence[Any], field: Field) -> Padded:
+    def _apply(self, values: list[Any], field: Field) -> Padded:
+        tokens = pad_tokens(values, self)
+        return self._pad_anything(values, field) if tokens is None else Padded(*tokens)
+
+    def _pad_anything(self, values: list[Any], field: Field) -> Padded:
         column = Column(values, field, self.dtype)
         dims = ragged_dims(column, self._each(self.dim), field, self)
         try:
@@ -152,11 +157,9 @@ class Pad:
                 )
             shape[dim] = -(-longest // multiple) * multiple if length is None else length
 
-        lengths = np.array(sizes, np.int64).T.copy() if len(dims) > 1 else np.array(sizes[0], "i8")
+        lengths = np.array(sizes if isinstance(self.dim, tuple) else sizes[0], np.int64).T.copy()
         data, mask = lay_out(column, shape, dims, lengths, fill, left=self.side == "left")
         check_sendable(data, values, field)
-        if isinstance(self.dim, tuple):
-            lengths = lengths.reshape(len(values), len(dims))
         result = Padded(data, torch.from_numpy(mask), torch.from_numpy(lengths))
         return result if data.is_cpu else result.to(data.device)
 
