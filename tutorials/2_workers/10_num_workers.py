@@ -42,9 +42,10 @@ loaderlab.setup()
 #
 # Which process makes the batch?
 # ------------------------------
-# The process that runs your loop is the *main process*. This ``collate_fn`` signs each
-# batch with the id of the process that it ran in. It also asks ``get_worker_info()``,
-# which describes the current worker, and gives ``None`` in the main process.
+# The process that runs your loop is the :term:`main process`. This ``collate_fn`` signs
+# each batch with the id of the process that it ran in. It also asks
+# ``get_worker_info()``, which describes the current :term:`worker`, and gives ``None``
+# in the main process.
 
 
 def collate_and_sign(samples):
@@ -97,7 +98,7 @@ assert all(a["tokens"].equal(b["tokens"]) for a, b in zip(alone, helped, strict=
 # -----------------------
 # Let each sample take 10 ms, as if it came from a slow disk, and each training step
 # 30 ms. Both costs are simulated by sleeping. :func:`loaderlab.trace` runs an epoch and
-# records who did what, and when.
+# records who did what, and when. First, the loader's map, now split between processes:
 
 
 def train_step(batch):
@@ -112,9 +113,9 @@ plots.loader_map(run_helped, title="Which stages move to a worker?")
 
 # %%
 # In the timeline, each lane is a process and each number a batch. Without workers,
-# loading and training take turns: no batch is begun until the loop asks for it. With
-# workers, batches are begun before they are asked for, and the loop waits (hatched)
-# only if the next one is not ready.
+# loading (grey) and training (black) take turns: no batch is begun until the loop asks
+# for it. With workers, batches are begun before they are asked for, and the loop waits
+# (hatched) only if the next one is not ready.
 
 runs = {"num_workers=0": run_alone, "num_workers=2": run_helped}
 plots.timeline(runs, title="What happens during a training step?")
@@ -190,8 +191,8 @@ plots.bars(rates, title="Do more workers load faster?", unit="samples per second
 
 # %%
 # To see why, compare two costs. *Making* a batch is the work that workers take over.
-# *Sending* it is the work that they add: each tensor is put into *shared memory*, which
-# both processes can read, and handed over by itself, however small it is.
+# *Sending* it is the work that they add: each tensor is put into :term:`shared memory`,
+# which both processes can read, and handed over by itself, however small it is.
 
 rows = []
 for name in workloads:

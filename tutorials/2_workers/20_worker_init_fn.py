@@ -88,8 +88,8 @@ assert last_of_1["seed"] == last_of_0["seed"] + 1
 # ``id``, ``num_workers``
 #    Which worker this is, counting from 0, and how many there are.
 # ``seed``
-#    The *base seed* plus ``id``. The main process draws a new random base seed each time
-#    it starts workers; :doc:`/lessons/3_order/20_generator` shows how to control it.
+#    The :term:`base seed` plus ``id``. The main process draws a random base seed each
+#    time it starts workers; :doc:`/lessons/3_order/20_generator` shows how to control it.
 # ``dataset``
 #    This worker's copy of the dataset.
 # ``rng``, ``worker_method``
@@ -232,13 +232,15 @@ if "fork" in multiprocessing.get_all_start_methods():
     fork = multiprocessing.get_context("fork")
     records = Records(path, fork.Barrier(2))
     records.open()  # in the main process, as if in __init__
-    loader = DataLoader(records, batch_size=4, num_workers=2, multiprocessing_context=fork)
+    loader = DataLoader(
+        records, batch_size=4, num_workers=2, multiprocessing_context=fork
+    )
     read = torch.cat(list(loader)).tolist()
     records.file.close()
     print("one shared file:", read)
     assert read != [0, 1, 2, 3, 4, 5, 6, 7]
 else:
-    print("This platform cannot fork. Here an open file in a dataset is an error instead.")
+    print("This platform cannot fork. Here, an open file in a dataset is an error.")
 
 # %%
 # Wrong data, and again no error. The fix is to keep only the path in the dataset, and to

@@ -119,9 +119,10 @@ assert all(a.collate_end <= b.fetch_start for a, b in itertools.pairwise(own))
 # while batch 0 is slow, worker 1 finishes its two batches and then has nothing to do.
 #
 # With ``in_order=False`` the loop gets whichever batch is ready, and each new order goes
-# to a worker that has room for it.
+# to a worker that has room for it. The timeline numbers batches as they were received,
+# so there the slow one, the long bar, gets a later number.
 
-dataset = OneSlowSample(48, slow=0, seconds=0.25)
+dataset = OneSlowSample(40, slow=0, seconds=0.25)
 ordered, unordered = train(dataset), train(dataset, in_order=False)
 runs = {"in_order=True": ordered, "in_order=False": unordered}
 plots.timeline(runs, title="What gets done while the first batch is slow?")
@@ -129,13 +130,15 @@ plots.timeline(runs, title="What gets done while the first batch is slow?")
 assert sum(b.collate_end < ordered.batches[0].collate_end for b in ordered.batches) <= 2
 
 # %%
-# The timeline numbers batches as they were received. To see which they were, look at
-# their indices. Samples 8 to 11 are late too, because they were already queued behind
-# the slow batch, in the same worker. Every sample still arrives exactly once.
+# The indices show what passed what. Samples 8 to 11 are late too, because they were
+# already queued behind the slow batch, in the same worker. Every sample still arrives
+# exactly once.
 
 plots.indices(runs, color_by="worker", title="In what order do the samples arrive?")
 
-assert sorted(i for batch in unordered.batches for i in batch.indices) == list(range(48))
+assert sorted(i for batch in unordered.batches for i in batch.indices) == list(
+    range(40)
+)
 
 # %%
 # What does ``in_order=False`` cost?

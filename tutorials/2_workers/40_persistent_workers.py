@@ -52,7 +52,9 @@ assert len({batch.pid for batch in kept.batches}) == 2
 
 def start_ups(run):
     begun = [min(b.fetch_start for b in run.batches if b.epoch == n) for n in range(3)]
-    return [1000 * (t - epoch.start) for t, epoch in zip(begun, run.epochs, strict=True)]
+    return [
+        1000 * (t - epoch.start) for t, epoch in zip(begun, run.epochs, strict=True)
+    ]
 
 
 header = ["start-up (ms)", "epoch 0", "epoch 1", "epoch 2"]
@@ -141,12 +143,14 @@ for epoch in range(3):
 plots.indices(rows, title="Does the same seed give the same order?")
 
 assert [order(fresh, n) == order(kept, n) for n in range(3)] == [True, False, False]
+assert order(kept, 2) == order(fresh, 1)
 
 # %%
-# Each *new* iterator draws a base seed for its workers, from the same random stream that
-# the shuffle uses. A persistent loader makes one iterator, so from the second epoch on it
-# has drawn fewer numbers, and the shuffle gets different ones. Both orders are properly
-# random. But an experiment no longer repeats once you flip this switch.
+# Each *new* iterator draws a :term:`base seed` for its workers, from the random stream
+# that the shuffle uses. A persistent loader makes one iterator, so from the second
+# epoch on it has drawn fewer numbers, and the shuffle gets different ones. You can see
+# it lag: its epoch 2 is the other loader's epoch 1. Both orders are properly random, but
+# an experiment no longer repeats once you flip this switch.
 #
 # To make the order independent of it, give the sampler a generator that nothing else
 # uses. :doc:`/lessons/3_order/20_generator` has the whole story.

@@ -14,6 +14,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -127,7 +128,7 @@ assert "<lambda>" in caught.message
 
 # %%
 # The fix is a ``def`` at the top level of a module, with ``functools.partial`` to bind
-# any settings. The project at the end of this lesson has both.
+# any settings. The small project below has both.
 #
 # The mistake: a class defined in a notebook
 # ------------------------------------------
@@ -162,34 +163,9 @@ assert "exited unexpectedly" in caught.message and "'Witness'" in last_words
 # A script does have a file. So to find the script's classes, a new worker runs that file
 # again, from the top, under another name than ``"__main__"``. If the loop is not guarded,
 # the worker reaches it too, and tries to start workers of its own.
-
-
-def run_project(files):
-    """Write the files to a new folder, and run train.py there."""
-    with tempfile.TemporaryDirectory() as folder:
-        for name, text in files.items():
-            Path(folder, name).write_text(text)
-        command = [sys.executable, "train.py"]
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
-
-
-unguarded = """
-from torch.utils.data import DataLoader
-
-for batch in DataLoader(range(8), num_workers=1, multiprocessing_context="spawn"):
-    print(batch)
-"""
-result = run_project({"train.py": unguarded})
-message = result.stderr[result.stderr.index("\nRuntimeError") :]
-print(message.split("\n\n")[0].strip())
-
-assert result.returncode != 0 and "bootstrapping phase" in result.stderr
-
-# %%
-# The fix for all three
-# ---------------------
-# Put definitions at the top level of a module, and everything that *does* something
-# under the guard. This project needs no help from ``loaderlab``.
+#
+# Here is a small project that avoids all three mistakes, with no help from ``loaderlab``:
+# definitions at the top level of a module, and all that *does* something under the guard.
 
 my_data = """
 class Squares:
@@ -212,10 +188,29 @@ if __name__ == "__main__":
                         num_workers=1, multiprocessing_context="spawn")
     print(list(loader))
 """
-result = run_project({"my_data.py": my_data, "train.py": train})
-print(result.stdout.strip())
 
-assert result.stdout.strip() == "[[0, 10], [40, 90]]"
+# %%
+# Run it twice, side by side: as it stands, and with the guard taken out.
+
+
+def run_project(script):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "my_data.py").write_text(my_data)
+        Path(folder, "train.py").write_text(script)
+        command = [sys.executable, "train.py"]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+no_guard = train.replace('__name__ == "__main__"', "True")
+with ThreadPoolExecutor() as threads:
+    guarded, unguarded = threads.map(run_project, [train, no_guard])
+
+error = unguarded.stderr[unguarded.stderr.index("\nRuntimeError") :].split("\n\n")[0]
+print("With the guard:", guarded.stdout)
+print("Without it:", error)
+
+assert guarded.stdout.strip() == "[[0, 10], [40, 90]]"
+assert unguarded.returncode != 0 and "bootstrapping phase" in error
 
 # %%
 # What has ``loaderlab.setup()`` been doing?

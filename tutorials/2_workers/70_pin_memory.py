@@ -32,9 +32,9 @@ loaderlab.setup()
 # What is pinned memory?
 # ----------------------
 # The operating system may move ordinary memory, or swap it out to disk, at any time. A
-# GPU can read only from memory that is *pinned* (or *page-locked*): promised to stay
-# where it is. To send an ordinary tensor, the driver first copies it to a pinned buffer,
-# and your program waits for that. ``pin_memory=True`` makes the copy in advance.
+# GPU copies by itself only from memory that is *pinned* (or *page-locked*): promised
+# to stay where it is. To send an ordinary tensor, the driver first copies it to a pinned
+# buffer, and your program waits for that. ``pin_memory=True`` makes the copy in advance.
 #
 # *Accelerator* is torch's word for a GPU or a device like it. What follows depends on
 # whether the machine that runs it has one. (Torch does not pin for Apple's MPS.)
@@ -113,7 +113,7 @@ for workers in (0, 1):
     with pinning_on():
         runs[f"num_workers={workers}"] = loaderlab.trace(loader, step=train_step)
     print(f"num_workers={workers}: pinned by {pinned_by[workers]}")
-plots.timeline(runs, title="Does the loop wait for pinning? (stand-in: a sleep, no GPU)")
+plots.timeline(runs, title="Does the loop wait for pinning? (stand-in: a sleep)")
 
 assert pinned_by == {0: "the main thread", 1: "another thread"}
 

@@ -41,9 +41,13 @@ class Stream(IterableDataset):
 def load(dataset, **options):
     """One traced epoch. A stream has no indices, so take them from the samples."""
     seen = []
-    run = loaderlab.trace(DataLoader(dataset, batch_size=4, **options), step=seen.append)
+    run = loaderlab.trace(
+        DataLoader(dataset, batch_size=4, **options), step=seen.append
+    )
     pairs = zip(run.batches, seen, strict=True)
-    return [dataclasses.replace(b, indices=batch["index"].tolist()) for b, batch in pairs]
+    return [
+        dataclasses.replace(b, indices=batch["index"].tolist()) for b, batch in pairs
+    ]
 
 
 def samples(batches):
@@ -178,12 +182,12 @@ def classes_in(batches):
     return [len((batch // 100).unique()) for batch in batches]
 
 
-def draw(title):
-    series = {name: (range(50), classes_in(batches)) for name, batches in orders.items()}
-    plots.lines(series, title=title, xlabel="batch", ylabel="classes in a batch of 20")
-
-
-draw("How many of the ten classes does a batch hold?")
+plots.lines(
+    {name: (range(50), classes_in(batches)) for name, batches in orders.items()},
+    title="How many of the ten classes does a batch hold?",
+    xlabel="batch",
+    ylabel="classes in a batch of 20",
+)
 
 order = torch.cat(orders["buffer of 50"])
 assert (order - torch.arange(1000)).max() < 50
@@ -202,7 +206,8 @@ from loaderlab.samplers import shard
 
 class ManyFiles(Buffered):
     def __iter__(self):
-        files = list(shard(range(start, start + 20) for start in range(0, 1000, 20)))
+        files = [range(start, start + 20) for start in range(0, 1000, 20)]
+        files = list(shard(files))
         random.shuffle(files)  # after sharding: each worker has other random numbers
         return shuffled(self.interleave(files), self.size)
 
@@ -215,7 +220,7 @@ class ManyFiles(Buffered):
 mixed = list(DataLoader(ManyFiles(50), batch_size=20))
 orders["50, and mixed files"] = mixed
 means = {name: sum(classes_in(batches)) / 50 for name, batches in orders.items()}
-plots.bars(means, title="Does mixing the files help?", unit="classes in a batch, on average")
+plots.bars(means, title="Does mixing files help?", unit="mean classes in a batch")
 
 assert means["50, and mixed files"] > means["buffer of 50"]
 assert sorted(torch.cat(mixed).tolist()) == list(range(1000))
