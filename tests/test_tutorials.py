@@ -17,7 +17,14 @@ def pytest_generate_tests(metafunc):
         ways = itertools.product(["script", "notebook", "site"], runners.METHODS)
     lessons = runners.select(metafunc.config.getoption("lessons"))
     cases = [
-        pytest.param(lesson, runner, method, id=f"{runners.name_of(lesson)}-{runner}-{method}")
+        pytest.param(
+            lesson,
+            runner,
+            method,
+            id=f"{runners.name_of(lesson)}-{runner}-{method}",
+            # One build serves all of its tests, so they must share a process.
+            marks=[pytest.mark.xdist_group(f"site-{method}")] if runner == "site" else [],
+        )
         for runner, method in ways
         for lesson in lessons
     ]

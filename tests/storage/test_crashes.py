@@ -4,6 +4,7 @@ import errno
 import itertools
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -49,6 +50,15 @@ def assert_recovers(directory):
     assert sorted(os.listdir(directory)) == ["disk.img", "index.txt", "z.img", "z.mask"]
 
 
+def finish_by_hand(directory, copy):
+    """As the manual advises for a writer that stopped inside ``write_index()``."""
+    shutil.copytree(directory, copy)
+    (folder,) = copy.glob("unfinished-*")
+    for path in [*folder.glob("*.img"), *folder.glob("*.mask"), folder / "index.txt"]:
+        path.replace(copy / path.name)
+    return read(copy)
+
+
 def prepare(directory, start):
     directory.mkdir()
     (directory / "disk.img").write_text("mine")
@@ -75,6 +85,8 @@ def test_killed_before_each_file_operation(tmp_path, start, stages):
 
         code = in_forked_child(writer)
         seen.append(state(directory))
+        if start == "finished" and seen[-1] is None:
+            assert finish_by_hand(directory, tmp_path / f"{step}-by-hand") == NEW
         assert_recovers(directory)
         if code == 0:
             break

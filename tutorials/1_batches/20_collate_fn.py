@@ -103,7 +103,10 @@ as_tensors = [dataset[index]["tokens"] for index in range(3)]
 as_lists = [tokens.tolist() for tokens in as_tensors]
 right, wrong = default_collate(as_tensors), default_collate(as_lists)
 plots.grid(
-    {"from lists: row 0 is the first tokens": wrong, "from tensors: row 0 is sample 0": right},
+    {
+        "from lists: row 0 is the first tokens": wrong,
+        "from tensors: row 0 is sample 0": right,
+    },
     title="What happens to three samples of four tokens?",
 )
 

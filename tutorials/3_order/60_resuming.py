@@ -116,25 +116,31 @@ def new_loaders():
     }
 
 
-same, rows = {}, {}
+same, second_epoch = {}, {}
 before, after = new_loaders(), new_loaders()
 for name in before:
     whole, saved = train(before[name], epochs=3, save_at=6)
     rest, _ = train(after[name], epochs=3, resume=saved)
     same[name] = (rest[:2] == whole[6:8], rest[2:] == whole[8:])
-    rows[name] = whole[4:6] + rest[:2]
+    second_epoch[name] = {"unbroken": whole[4:8], "resumed": whole[4:6] + rest[:2]}
 
 print_table(
     ["loader", "same rest of epoch", "same next epoch"],
     [[name, *answers] for name, answers in same.items()],
 )
-plots.indices(rows, title="Does the interrupted epoch still hold each sample once?")
+rows = second_epoch["RandomSampler"]
+times = torch.tensor(rows["resumed"]).flatten().bincount(minlength=12).tolist()
+plots.indices(
+    rows,
+    title="With RandomSampler, how often is each sample in the resumed epoch?",
+    color_by=lambda index: ["missed", "once", "twice"][times[index]],
+)
 
 assert same["shuffle=True"] == (True, True)
 assert same["DistributedSampler"] == same["LengthBucketSampler"] == (True, True)
 assert same["RandomSampler"] == (False, False)
 assert same["generator="] == (True, False)
-assert len(torch.tensor(rows["RandomSampler"]).unique()) < 12
+assert 0 in times and 2 in times
 
 # %%
 # torch's ``RandomSampler`` starts again from its first shuffle, so the interrupted epoch

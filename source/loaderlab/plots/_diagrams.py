@@ -34,9 +34,11 @@ def loader_map(
     else:
         chosen = textwrap.fill(str(batch.indices), 16, max_lines=3, placeholder=" ...]")
         calls = [f"dataset[{index!r}]" for index in batch.indices]
+    if len(calls) > 4:
+        calls[3:] = ["..."]
     stages = [
         ("A  sampler", "chooses indices", chosen),
-        ("B  fetch", "loads each sample", "\n".join(calls[:3] + ["..."] if calls[4:] else calls)),
+        ("B  fetch", "loads each sample", "\n".join(calls)),
         ("C  collate", "joins the samples", f"collate_fn(\n{batch.size} samples)"),
         ("D  your loop", "gets the batch", f"batch 0\nof {sum(b.epoch == 0 for b in run.batches)}"),
     ]

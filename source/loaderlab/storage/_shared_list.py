@@ -41,7 +41,7 @@ class SharedList(Sequence[T]):
     forkserver, torch moves both tensors to shared memory, where they must fit.
 
     Each access unpickles a new copy of the item, so changing that copy does not change the list.
-    A slice gives a ``list``.
+    A slice gives a ``list``. The idea is Detectron2's.
 
     Args:
         items: Objects that ``pickle`` accepts. Pass a generator, and they never all exist at once.

@@ -1,12 +1,14 @@
 """The record of a run. Times are seconds since its first ``iter(loader)``."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from loaderlab.tracing._costs import split_time
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_TIMES = ("fetch_start", "collate_start", "collate_end", "wait_start", "received", "step_end")
 
 
 @dataclass(frozen=True)
@@ -121,6 +123,19 @@ class Run:
             costs=costs,
             largest_cost=max(costs, key=costs.__getitem__),
         )
+
+    def from_epoch(self, first: int) -> "Run":
+        """The run as if it had begun with this epoch, to see it without the first start-up."""
+        if not 0 <= first < len(self.epochs):
+            raise ValueError(f"There is no epoch {first}: the run has {len(self.epochs)}, from 0.")
+        zero = self.epochs[first].start
+        batches = [
+            replace(b, epoch=b.epoch - first, **{t: getattr(b, t) - zero for t in _TIMES})
+            for b in self.batches
+            if b.epoch >= first
+        ]
+        epochs = [replace(e, start=e.start - zero, end=e.end - zero) for e in self.epochs[first:]]
+        return Run(batches, epochs)
 
     def plot(self, *, title: str = "Which process did what, and when?") -> "Figure":
         """Draw a timeline with one lane a process: fetch, collate, wait and step."""

@@ -1,0 +1,59 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+# Lessons to test, and benchmarks to run; all of them by default.
+LESSONS ?=
+BENCH ?= $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
+export LESSONS
+
+.PHONY: site lab notebooks storage test test-all lint bench clean
+
+site: .venv/storage.done
+	$(BIN)/python -m sphinx -W -c . source _build/html
+	@$(BIN)/python -c "import pathlib; print('Open', pathlib.Path('_build/html/index.html').resolve().as_uri())"
+
+notebooks: .venv/course.done
+	$(BIN)/python -m loaderlab._site.lab tutorials notebooks
+
+lab: notebooks
+	$(BIN)/python -m jupyterlab --ip=127.0.0.1 $(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS) notebooks
+
+storage: .venv/course.done
+	@rm -f .venv/storage.done
+	@$(MAKE) --no-print-directory .venv/storage.done
+
+test: .venv/storage.done .venv/test.done
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
+
+test-all: .venv/storage.done .venv/test.done
+	$(BIN)/python -m pytest tests/test_tutorials.py --all-combinations --lessons "$$LESSONS"
+
+lint: .venv/test.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/storage.done .venv/bench.done
+	@status=0; for name in $(BENCH); do $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+# Leaves notebooks/, which holds the reader's edits.
+clean:
+	rm -rf _build source/lessons source/generated
+
+.venv/course.done: requirements.txt pyproject.toml
+	@$(PYTHON) -c "import sys; sys.version_info >= (3, 11) or sys.exit('The course needs Python 3.11 or newer. Name one: make PYTHON=python3.12')"
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv. torch is large, so the first time takes some minutes."
+	$(PIP) -r requirements.txt -e .
+	@touch $@
+
+.venv/storage.done: requirements-storage.txt .venv/course.done
+	@grep '^[a-z]' $< | tr -d '\r' | while read -r library; do \
+		echo "Installing $$library"; \
+		$(PIP) "$$library" || { echo "Could not install $$library. Its lesson will say so; 'make storage' tries again."; test -z "$$CI" || exit 1; }; \
+	done
+	@touch $@
+
+.venv/%.done: requirements-%.txt .venv/course.done
+	$(PIP) -r $<
+	@touch $@

@@ -1,0 +1,42 @@
+"""The arithmetic of a summary, on records with known times."""
+
+import pytest
+
+from loaderlab.tracing import Batch, Epoch, Run
+
+
+def batch(worker, *times, epoch=0):
+    """Times: fetch, collate, made, asked, received, step end."""
+    return Batch(epoch, [0], worker, 1, 4, *times)
+
+
+@pytest.mark.parametrize(
+    "record, costs",
+    [
+        (batch(None, 1, 6, 7, 0, 7, 10), {"other": 1, "fetch": 5, "collate": 1, "step": 3}),
+        (batch(0, 7, 8, 8, 2, 9, 10), {"start-up": 7, "fetch": 1, "transfer": 1, "step": 1}),
+        (batch(0, 0, 1, 2, 0, 9, 10), {"fetch": 1, "collate": 1, "transfer": 7, "step": 1}),
+        (batch(0, 0, 1, 8, 0, 8, 10), {"fetch": 1, "collate": 7, "step": 2}),
+    ],
+)
+def test_costs(record, costs):
+    summary = Run([record], [Epoch(0, 10, True)]).summary()
+    assert {name: s for name, s in summary.costs.items() if s} == pytest.approx(costs)
+    assert summary.largest_cost == max(costs, key=costs.get)
+    assert f"largest cost: {summary.largest_cost}" in str(summary)
+    assert summary.waiting_share == pytest.approx(1 - costs["step"] / 10)
+    assert summary.time_to_first_batch == record.received
+
+
+def test_waiting_for_the_tail_of_a_batch_is_not_blamed_on_collate():
+    run = Run([batch(0, 0, 0, 0, 0, 0, 9), batch(0, 0, 9, 10, 9, 10, 10)], [Epoch(0, 10, True)])
+    assert run.summary().costs["fetch"] == pytest.approx(0.9)
+
+
+def test_time_between_epochs_is_left_out_and_from_epoch_starts_at_zero():
+    first, second = batch(None, 0, 1, 1, 0, 1, 2), batch(None, 50, 51, 51, 50, 51, 52, epoch=1)
+    run = Run([first, second], [Epoch(0, 2, True), Epoch(50, 52, True)])
+    assert run.summary().samples_per_second == 2
+    assert run.from_epoch(1) == Run([first], [Epoch(0, 2, True)])
+    with pytest.raises(ValueError, match="no epoch 2"):
+        run.from_epoch(2)

@@ -1,0 +1,111 @@
+"""
+Images with landmarks and segmentation masks
+============================================
+
+Each sample is a dict with a ``[C, H, W]`` ``"image"``, ``[K, 2]`` ``"landmarks"`` and
+an ``[H, W]`` ``"mask"`` of class numbers; delete the lines for the one that you lack.
+Padding at the bottom and on the right moves no pixel, so the landmarks stay right.
+Masks are padded with -100, which ``cross_entropy`` ignores.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+
+def collate_annotated(samples, ignore_index=-100):
+    images = [torch.as_tensor(sample["image"]) for sample in samples]
+    height, width = (max(image.shape[dim] for image in images) for dim in (-2, -1))
+
+    def pad(x, value):
+        return F.pad(x, (0, width - x.shape[-1], 0, height - x.shape[-2]), value=value)
+
+    masks = [torch.as_tensor(sample["mask"]).long() for sample in samples]
+    if [mask.shape for mask in masks] != [image.shape[-2:] for image in images]:
+        raise ValueError("Each mask must be [H, W], the size of its image.")
+    points = [torch.as_tensor(sample["landmarks"]).float() for sample in samples]
+    points = [each.reshape(len(each), 2) for each in points]  # [] becomes [0, 2]
+    counts = torch.tensor([len(each) for each in points])
+    return {
+        "images": torch.stack([pad(image, 0) for image in images]),
+        "masks": torch.stack([pad(mask, ignore_index) for mask in masks]),
+        "landmarks": pad_sequence(points, batch_first=True),
+        "is_landmark": torch.arange(int(counts.max())) < counts[:, None],
+    }
+
+
+# %%
+# Samples in, batch out
+# ---------------------
+# The shapes have 3, 4 and 5 corners. ``is_landmark`` tells real points from padding,
+# which would otherwise pass for a point at (0, 0).
+
+from torch import nn
+from torch.utils.data import DataLoader
+
+from loaderlab import plots
+from loaderlab.collate import Collate, Pad
+from loaderlab.toy import ShapesDataset
+
+samples = list(ShapesDataset(3))
+(batch,) = DataLoader(samples, batch_size=3, collate_fn=collate_annotated)
+real = [batch["landmarks"][i, batch["is_landmark"][i]] for i in range(3)]
+plots.images(
+    [*(sample["image"] for sample in samples), *batch["images"]],
+    landmarks=[*(sample["landmarks"] for sample in samples), *real],
+    masks=[*(sample["mask"] for sample in samples), *(batch["masks"] == 1)],
+    labels=[f"{name} {i}" for name in ("sample", "batch, row") for i in range(3)],
+    title="Do landmarks and masks still fit after padding?",
+)
+
+assert all(torch.equal(real[i], samples[i]["landmarks"]) for i in range(3))
+
+# %%
+# The same result as one by one
+# -----------------------------
+# The padded pixels add nothing to the segmentation loss, and the padded points nothing
+# to the landmark loss.
+
+torch.manual_seed(0)
+segment, guess = nn.Conv2d(3, 2, 3, padding=1), torch.tensor([20.0, 20.0])
+
+
+def pixel_loss(images, masks):
+    return F.cross_entropy(segment(images / 255), masks.long(), reduction="sum")
+
+
+pixels_alone = sum(pixel_loss(s["image"][None], s["mask"][None]) for s in samples)
+points_alone = sum((s["landmarks"] - guess).abs().sum() for s in samples)
+points_loss = (batch["landmarks"] - guess)[batch["is_landmark"]].abs().sum()
+
+assert torch.allclose(pixel_loss(batch["images"], batch["masks"]), pixels_alone, 1e-4)
+assert torch.allclose(points_loss, points_alone)
+
+# %%
+# The trap
+# --------
+# Masks are usually stored as uint8, which cannot hold -100. Written into one, it wraps
+# round to a class that does not exist. The recipe converts to int64 first. If your masks
+# already mark unlabelled pixels with 255, pass ``ignore_index=255`` to the recipe and
+# to the loss.
+
+wrapped = torch.zeros(2, dtype=torch.uint8).fill_(-100)
+print(wrapped)
+
+assert wrapped.tolist() == [156, 156] and batch["masks"].min() == -100
+
+# %%
+# With ``Collate``
+# ----------------
+
+rules = {
+    "image": Pad(dim=(-2, -1)),
+    "mask": Pad(dim=(-2, -1), value=-100, dtype=torch.int64),
+    "landmarks": Pad(),
+}
+padded = Collate(rules)(samples)
+
+assert torch.equal(padded["mask"].data, batch["masks"])
+assert torch.equal(padded["landmarks"].mask, batch["is_landmark"])
+
+plots.show()

@@ -1,0 +1,112 @@
+"""
+A dataclass batch with ``pin_memory()`` and ``to()``
+====================================================
+
+``batch.tokens`` reads better than ``batch["tokens"]``, and ``batch.to(device)`` moves
+everything at once. Each sample here is ``{"tokens": ids, "label": number}``. Pass
+``collate_fn=Batch.collate``, and change the fields to suit your data.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+
+@dataclass
+class Batch:
+    tokens: torch.Tensor
+    mask: torch.Tensor
+    labels: torch.Tensor
+
+    @classmethod
+    def collate(cls, samples):
+        rows = [torch.as_tensor(sample["tokens"]) for sample in samples]
+        if any(row.is_floating_point() and len(row) for row in rows):
+            raise TypeError("Token ids must be integers.")
+        tokens = pad_sequence([row.long() for row in rows], batch_first=True)
+        mask = torch.arange(tokens.shape[1]) < torch.tensor([[len(r)] for r in rows])
+        return cls(tokens, mask, torch.tensor([sample["label"] for sample in samples]))
+
+    def apply(self, function):
+        tensors = {k: function(v) for k, v in vars(self).items() if torch.is_tensor(v)}
+        return replace(self, **tensors)
+
+    def pin_memory(self):  # the loader calls this when pin_memory=True
+        return self.apply(lambda tensor: tensor.pin_memory())
+
+    def to(self, device, non_blocking=False):
+        return self.apply(lambda t: t.to(device=device, non_blocking=non_blocking))
+
+
+# %%
+# Samples in, batch out
+# ---------------------
+# The ``"meta"`` device, which every machine has, stands in for a GPU.
+
+from unittest import mock
+
+from torch.utils.data import DataLoader
+
+from loaderlab import plots
+from loaderlab.collate import Collate, Pad
+from loaderlab.toy import ToyDataset
+
+samples = list(ToyDataset(3, ragged=True))
+(batch,) = DataLoader(samples, batch_size=3, collate_fn=Batch.collate)
+plots.grid(
+    {
+        "samples": [sample["tokens"] for sample in samples],
+        "batch.tokens": batch.tokens,
+        ".labels": batch.labels[:, None],
+    },
+    masks={"batch.tokens": batch.mask},
+    title="What does the batch object hold?",
+)
+moved = batch.to("meta")
+
+assert moved.tokens.is_meta and moved.mask.is_meta and moved.labels.is_meta
+
+# %%
+# The trap
+# --------
+# ``pin_memory=True`` looks inside dicts, tuples and lists. It passes over any other
+# class in silence, unless the class has a ``pin_memory`` method: see
+# :doc:`/lessons/2_workers/70_pin_memory`. Real pinning needs an accelerator, so we call
+# the private function that the loader calls, and count the tensors that it asks to pin.
+
+from torch.utils.data._utils.pin_memory import pin_memory
+
+
+def tensors_pinned(batch):
+    with mock.patch.object(torch.Tensor, "pin_memory") as stand_in:
+        pin_memory(batch)
+    return stand_in.call_count
+
+
+@dataclass
+class Plain:
+    tokens: torch.Tensor
+    label: torch.Tensor
+
+
+plain = Plain(batch.tokens, batch.labels)
+print(
+    f"tensors pinned: {tensors_pinned(plain)} in Plain, {tensors_pinned(batch)} in Batch"
+)
+
+assert (tensors_pinned(plain), tensors_pinned(batch)) == (0, 3)
+
+# %%
+# With ``Collate``
+# ----------------
+# If the samples are dataclasses, the batch is of their class, which ``Collate`` gives a
+# ``pin_memory`` method. A padded field has its own ``to``.
+
+records = [Plain(sample["tokens"], sample["label"]) for sample in samples]
+padded = Collate({"tokens": Pad()})(records)
+
+assert type(padded) is Plain and torch.equal(padded.tokens.data, batch.tokens)
+assert tensors_pinned(padded) == 4  # data, mask, lengths and the labels
+
+plots.show()
