@@ -158,7 +158,7 @@ def as_array(path):
 
 LOADERS = {
     "DataLoader": stock,
-    "DataLoader, before profiling": functools.partial(stock, load=load_usual),
+    "DataLoader, torchvision crop": functools.partial(stock, load=load_usual),
     "Grain, threads": functools.partial(grain_loader, processes=False),
     "Grain, processes": functools.partial(grain_loader, processes=True),
     "SPDL": spdl_loader,

@@ -10,7 +10,7 @@ from loaderlab.photos import write_photos
 
 COUNT = 1024
 REPEATS = 5
-OURS = {"DataLoader": "torchvision", "DataLoader, before profiling": "torchvision"}
+OURS = {"DataLoader": "torchvision", "DataLoader, torchvision crop": "torchvision"}
 PEERS = {
     "Grain, threads": "grain",
     "Grain, processes": "grain",
@@ -19,7 +19,21 @@ PEERS = {
     "FFCV": "ffcv",
 }
 METHOD = f"""
-TBD
+{COUNT:,} JPEG photos with sides of 320 to 500 are read shuffled, decoded, cropped at random as
+RandomResizedCrop does, and resized to 224 x 224, in batches of 32, by {WORKERS} workers or threads.
+The training loop only copies each batch, and every epoch is checked to give every sample once.
+
+The DataLoader has persistent workers. Its samples stay uint8 and keep the decoder's channels-last
+layout, in which resizing and stacking are fastest; the second row shows it with torchvision's
+RandomResizedCrop in that place, which gives the same pixels. Grain, SPDL and torchdata's nodes
+run the first row's function, a batch to a task, so that their rows differ only in the loader.
+FFCV reads its own file, written ahead of time and not counted, and decodes and resizes with its
+own compiled code.
+
+Each loader runs in a process of its own. They take turns at an epoch and are suspended in
+between; the speed is the median of {REPEATS} epochs after the first, which starts the workers and
+compiles FFCV's pipeline. The files are in the operating system's cache. Memory is what the
+process and its workers hold after the last epoch, with shared pages counted once.
 """
 
 

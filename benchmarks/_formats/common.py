@@ -5,7 +5,8 @@ from torchvision.io import decode_jpeg
 
 
 def decode(jpeg):
-    return decode_jpeg(torch.frombuffer(bytearray(jpeg), dtype=torch.uint8)).permute(1, 2, 0)
+    data = torch.frombuffer(bytearray(jpeg), dtype=torch.uint8)
+    return decode_jpeg(data).permute(1, 2, 0)
 
 
 def transform(image):

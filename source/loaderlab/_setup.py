@@ -72,7 +72,7 @@ def _reduce_process(process: BaseProcess) -> Any:
 
     def note(obj: Any) -> None:
         if isinstance(obj, (type, types.FunctionType, _LruCached)) and obj.__module__ == "__main__":
-            name = obj.__qualname__.partition(".")[0]  # type: ignore[union-attr]
+            name = obj.__qualname__.partition(".")[0]
             if name in main:
                 named[name] = main[name]
 

@@ -19,8 +19,9 @@ FetchHook = Callable[[Fetch, Fetch], tuple[Fetch, Fetch]]
 def stop_workers(owner: object) -> None:
     """End the workers of an iterator, or the persistent workers of a loader, now."""
     if isinstance(owner, DataLoader):
-        owner, owner._iterator = owner._iterator, None
-    if shutdown := getattr(owner, "_shutdown_workers", None):
+        iterator, owner._iterator = owner._iterator, None
+        stop_workers(iterator)
+    elif shutdown := getattr(owner, "_shutdown_workers", None):
         shutdown()
 
 

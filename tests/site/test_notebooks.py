@@ -8,7 +8,7 @@ from loaderlab._site.lab import write_notebooks
 from loaderlab._site.notebooks import to_notebook
 from tests.lessons.runners import LESSONS, name_of
 
-RAW_REST = re.compile(r":\w+:`|^\s*\.\. |`_|^[=~-]{4,}$|::$|(?<!`)``(?![` ])", re.MULTILINE)
+RAW_REST = re.compile(r":\w+:`|^\s*\.\. |>`_|^[=~-]{4,}$|::$|(?<!`)``(?![` ])", re.MULTILINE)
 
 
 def write(tmp_path, text, name="10_one"):

@@ -136,9 +136,8 @@ assert sum(b.collate_end < ordered.batches[0].collate_end for b in ordered.batch
 
 plots.indices(runs, color_by="worker", title="In what order do the samples arrive?")
 
-assert sorted(i for batch in unordered.batches for i in batch.indices) == list(
-    range(40)
-)
+arrived = [index for batch in unordered.batches for index in batch.indices]
+assert sorted(arrived) == list(range(40))
 
 # %%
 # What does ``in_order=False`` cost?

@@ -238,7 +238,9 @@ assert [batch[0] for batch in handed_out] == [0, 3, 6, 9]
 
 
 class Loader:
-    def __init__(self, dataset, batch_size, shuffle=False, num_workers=0, generator=None):
+    def __init__(
+        self, dataset, batch_size, shuffle=False, num_workers=0, generator=None
+    ):
         self.dataset, self.batch_size, self.shuffle = dataset, batch_size, shuffle
         self.num_workers, self.generator = num_workers, generator
 

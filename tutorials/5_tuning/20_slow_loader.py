@@ -48,9 +48,12 @@ class Thumbnails(Dataset):
 def make_step(layer, width):
     model = nn.Sequential(layer, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     model.append(nn.Linear(width, 5))
-    return lambda batch: nn.functional.cross_entropy(
-        model(batch[0] / 255), batch[1]
-    ).backward()
+
+    def step(batch):
+        images, labels = batch
+        nn.functional.cross_entropy(model(images / 255), labels).backward()
+
+    return step
 
 
 loader = DataLoader(Thumbnails(make_photos(12, sides=(700, 900)) * 6), batch_size=12)
@@ -137,17 +140,16 @@ def keep_apart(sequences):
 
 def second_epoch(collate_fn):
     options = {"collate_fn": collate_fn, "num_workers": 1, "persistent_workers": True}
-    batches = []
     loader = DataLoader(sequences[:192], batch_size=32, **options)
-    run = trace(loader, epochs=2, step=lambda batch: batches.append(len(batch)))
-    return run.from_epoch(1), batches[0]
+    return trace(loader, epochs=2).from_epoch(1)
 
 
-apart, tensors_before = second_epoch(keep_apart)
-joined, tensors_after = second_epoch(Collate(Concat()))
+join = Collate(Concat())
+apart, joined = second_epoch(keep_apart), second_epoch(join)
 compare("What does the number of tensors cost?", before=apart, after=joined)
 
-assert (tensors_before, tensors_after) == (32, 3)
+assert len(keep_apart(sequences[:32])) == 32  # tensors, against these three:
+assert join(sequences[:32])._fields == ("data", "offsets", "positions")
 
 # %%
 # Start-up
@@ -202,9 +204,8 @@ events = {event.key: event for event in profiler.key_averages()}
 label = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"
 costs = run.summary().costs
 for key, ours in [(label, costs["fetch"] + costs["collate"]), ("step", costs["step"])]:
-    print(
-        f"{key}\n  profiler {events[key].cpu_time_total / 1e6:.3f} s, trace {ours:.3f} s"
-    )
+    theirs = events[key].cpu_time_total / 1e6
+    print(f"{key}\n  profiler {theirs:.3f} s, trace {ours:.3f} s")
 
 assert events[label].count == len(loader) + 1  # the last call finds no batch
 
@@ -244,7 +245,7 @@ plots.decisions(
 print(f"{len(loader.dataset) / summary.costs['step']:,.0f} samples/s")
 assert len(loader.dataset) / summary.costs["step"] > summary.samples_per_second
 
-# 2. No. It lets a worker get further ahead, and this one is ahead already.
+# 2. It lets a worker get further ahead. That cannot help a batch that was ready early.
 pairs = zip(apart.batches, apart.batches[1:], strict=False)
 print(sum(b.collate_end < a.received for a, b in pairs), "of", len(apart.batches) - 1)
 

@@ -11,8 +11,8 @@ it ends at the same weights and the same accuracy. Only the waiting changes.
 # The data
 # --------
 # scikit-learn ships digits of 8 by 8 pixels, collected by E. Alpaydin and C. Kaynak for
-# the UCI repository. We store them as datasets usually arrive, one image file a sample,
-# and hold every fifth back for the test.
+# the UCI repository. We enlarge them to 16 by 16, store them as datasets usually
+# arrive, one image file a sample, and hold every fifth back for the test.
 
 import tempfile
 import time
@@ -35,6 +35,7 @@ torch.set_num_threads(1)
 
 digits = load_digits()
 pixels = torch.tensor(digits.images * 15, dtype=torch.uint8)  # 0 to 16 becomes 0 to 240
+pixels = pixels.repeat_interleave(2, dim=1).repeat_interleave(2, dim=2)
 labels = torch.tensor(digits.target)
 is_test = torch.arange(len(labels)) % 5 == 0
 
@@ -56,12 +57,12 @@ plots.images(pixels[:4], labels=labels[:4].tolist(), title="What are we learning
 def train(dataset, **arguments):
     torch.manual_seed(0)
     model = nn.Sequential(
-        nn.Flatten(), nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)
+        nn.Flatten(), nn.Linear(256, 64), nn.ReLU(), nn.Linear(64, 10)
     )
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     order = torch.Generator().manual_seed(0)
     loader = watch(DataLoader(dataset, 64, shuffle=True, generator=order, **arguments))
-    for _ in range(10):
+    for _ in range(5):
         for images, targets in loader:
             optimizer.zero_grad()
             F.cross_entropy(model(images), targets).backward()
@@ -95,9 +96,8 @@ class DigitFiles(Dataset):
 
     def __getitem__(self, index):
         top, left = torch.randint(3, (2,))
-        return self.read(index)[top : top + 8, left : left + 8] / 255, self.labels[
-            index
-        ]
+        image = self.read(index)[top : top + 16, left : left + 16]
+        return image / 255, self.labels[index]
 
 
 files = DigitFiles(paths, labels[~is_test])
@@ -143,7 +143,7 @@ class DigitTensor(Dataset):
     def __getitems__(self, indices):
         indices = torch.tensor(indices)
         top, left = torch.randint(3, (len(indices), 2)).T
-        windows = self.images.unfold(1, 8, 1).unfold(2, 8, 1)  # [sample, 3, 3, 8, 8]
+        windows = self.images.unfold(1, 16, 1).unfold(2, 16, 1)  # [N, 3, 3, 16, 16]
         return windows[indices, top, left] / 255, self.labels[indices]
 
     def __getitem__(self, index):
@@ -180,14 +180,14 @@ print_table(
             name,
             f"{accuracy(model):.1%}",
             run.summary().seconds + extra,
-            run.from_epoch(9).summary().seconds,
+            run.from_epoch(4).summary().seconds,
             f"{run.summary().waiting_share:.0%}",
         ]
         for (name, run), model, extra in zip(runs.items(), models, before, strict=True)
     ],
 )
 plots.timeline(
-    {name: run.from_epoch(9) for name, run in runs.items()},
+    {name: run.from_epoch(4) for name, run in runs.items()},
     title="Where does the last epoch's time go?",
 )
 

@@ -113,9 +113,7 @@ for name in built:
     took[name] = 1000 * (time.perf_counter() - start)
 
 assert images["bytes"].shape == (100, 160, 160, 3)
-assert images["bytes"].equal(images["arrays"]) and images["bytes"].equal(
-    images["paths"]
-)
+assert all(images[name].equal(images["bytes"]) for name in ("arrays", "paths"))
 
 # %%
 # What does each cost?
@@ -209,9 +207,12 @@ assert images["bytes"][0].equal(original) and not again.equal(original)
 # string: no real image is empty, and the record keeps its place and its other fields.
 # The reader must test for it, since the decoder refuses it.
 
-write(
-    "gaps", lambda file: {"jpeg": (b"", "byte")} if file == files[2] else as_bytes(file)
-)
+
+def with_a_gap(file):
+    return {"jpeg": (b"", "byte")} if file == files[2] else as_bytes(file)
+
+
+write("gaps", with_a_gap)
 with expect_error(OSError) as caught:
     read("gaps")
 
@@ -229,9 +230,8 @@ def to_sample_or_none(record):
 
 
 dataset = TFRecordDataset(home / "gaps.tfrecord", None, transform=to_sample_or_none)
-batch = next(
-    iter(DataLoader(dataset, batch_size=5, collate_fn=Collate(drop_none=True)))
-)
+loader = DataLoader(dataset, batch_size=5, collate_fn=Collate(drop_none=True))
+batch = next(iter(loader))
 
 assert batch["number"].tolist() == [0, 1, 3, 4]
 

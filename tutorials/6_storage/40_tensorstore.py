@@ -40,9 +40,8 @@ z, y, x = np.ogrid[:128, :128, :128]
 labels = np.zeros((128, 128, 128), np.uint8)
 for ball, (k, j, i) in enumerate(rng.integers(128, size=(60, 3)), start=1):
     labels[(z - k) ** 2 + (y - j) ** 2 + (x - i) ** 2 < 12**2] = ball
-volume = rng.integers(100, size=labels.shape, dtype=np.uint8) + np.uint8(120) * (
-    labels > 0
-)
+volume = rng.integers(100, size=labels.shape, dtype=np.uint8)
+volume[labels > 0] += 120
 
 # %%
 # Write it as zarr and as N5
@@ -267,12 +266,8 @@ as_jpegs = sum(len(photo.jpeg) for photo in photos)
 as_array = sum(f.stat().st_size for f in (root / "photos").rglob("*") if f.is_file())
 print(f"{as_jpegs / 1e6:.1f} MB of JPEGs became {as_array / 1e6:.1f} MB")
 
-assert len({image.size for image in originals}) > 40 and album.shape == (
-    50,
-    224,
-    224,
-    3,
-)
+assert len({image.size for image in originals}) > 40
+assert album.shape == (50, 224, 224, 3)
 assert sum(image.width * image.height for image in originals) > album.size / 3
 assert as_array > 4 * as_jpegs
 

@@ -42,7 +42,7 @@ def _generate(fname: str, target_dir: Path, src_dir: Path, conf: dict[str, Any])
         Path(f"{copy}.md5").unlink(missing_ok=True)
         # The gallery needs a page for every lesson, and reports all failures at the end.
         result, _ = _in_own_process(fname, target_dir, src_dir, unexecuted)
-        result = result or ("", fname, (0.0, 0.0), {})
+        result = result or ("", fname, (0.0, 0.0), dict[str, str]())
         result[-1]["formatted_exception"] = _CONTROL.sub("", "\n".join(problems))
     return result
 

@@ -78,15 +78,16 @@ def indices(
 
 def _cells(row: Run | Sequence[Any], *, need_workers: bool) -> list[tuple[float, int, int | None]]:
     cells, x = [], 0.0
+    listed: Any
     for batch in row.batches if isinstance(row, Run) else row:
-        worker = None
+        listed, worker = batch, None
         if isinstance(batch, Batch):
-            batch, worker = batch.indices, batch.worker
-            if batch is None:
+            listed, worker = batch.indices, batch.worker
+            if listed is None:
                 raise ValueError("An iterable dataset has no indices. Pass lists of its items.")
         elif need_workers:
             raise ValueError("color_by='worker' needs a run from trace(), or its batches.")
-        for index in torch.as_tensor(batch).flatten().tolist():
+        for index in torch.as_tensor(listed).flatten().tolist():
             cells.append((x, index, worker))
             x += 1
         x += _GAP

@@ -47,7 +47,7 @@ class _Figure(Figure):
         from IPython.display import Image, display
 
         for number in plt.get_fignums():
-            if isinstance(other := plt.figure(number), _Figure) and number < self.number:
+            if isinstance(other := plt.figure(number), _Figure) and number < int(self.number):
                 display(other)
         png = io.BytesIO()
         self.savefig(png, format="png")

@@ -1,6 +1,7 @@
 """Draw runs as lanes of processes over time."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -59,7 +60,7 @@ def timeline(runs: Mapping[str, Run], *, title: str) -> Figure:
 
 
 def _draw_run(ax: Axes, run: Run, workers: list[int | None], scale: float) -> None:
-    def draw(lane: int, spans: _Spans, color: object, **style: object) -> None:
+    def draw(lane: int, spans: _Spans, color: object, **style: Any) -> None:
         span = ax.get_xlim()[1]
         bars = [(start * scale, (end - start) * scale) for start, end, _ in spans]
         # White seams part the bars, but would rub out a dense lane.
