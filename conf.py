@@ -21,7 +21,8 @@ extensions = [
     "loaderlab._site.arguments",
 ]
 exclude_patterns = ["loaderlab", "_templates", "**sg_execution_times.rst"]
-templates_path = ["source/_templates"]
+# Absolute, since Sphinx reads it from here and autosummary from source/.
+templates_path = [str(Path(__file__).parent / "source" / "_templates")]
 
 nitpicky = True
 # No other project's inventory is loaded, so that the build needs no network.

@@ -14,6 +14,7 @@ goes to one of five things, and each has its own remedy.
 # sleeps; every cost is real work. Steps on one cached batch give the ceiling. On a GPU,
 # end the step with ``torch.accelerator.synchronize()``, or you time only its launch.
 
+import gc
 import io
 import time
 
@@ -121,6 +122,7 @@ def pad_with_lists(sequences):
 sequences = [torch.arange(20 + 7 * index % 100) for index in range(384)]
 by_number = DataLoader(sequences, batch_size=64, collate_fn=pad_with_lists)
 by_tensor = DataLoader(sequences, batch_size=64, collate_fn=Collate(Pad()))
+gc.collect()  # now, and not in the middle of a measurement
 compare("What does collate cost?", before=trace(by_number), after=trace(by_tensor))
 
 assert all(torch.equal(a, b.data) for a, b in zip(by_number, by_tensor, strict=True))
@@ -158,17 +160,14 @@ assert join(sequences[:32])._fields == ("data", "offsets", "positions")
 # and most under spawn, where each worker imports torch again. The remedy is
 # :doc:`persistent workers </lessons/2_workers/40_persistent_workers>`.
 
+short = Thumbnails(small.dataset.photos[:24])
 restarting, staying = (
-    trace(
-        DataLoader(small.dataset, 12, num_workers=1, persistent_workers=persistent),
-        epochs=3,
-        max_batches=2,
-    )
-    for persistent in (False, True)
+    trace(DataLoader(short, 12, num_workers=1, persistent_workers=keep), epochs=4)
+    for keep in (False, True)
 )
 compare("How often do workers start?", before=restarting, after=staying)
 
-assert len({batch.pid for batch in restarting.batches}) == 3
+assert len({batch.pid for batch in restarting.batches}) == 4
 assert len({batch.pid for batch in staying.batches}) == 1
 
 # %%

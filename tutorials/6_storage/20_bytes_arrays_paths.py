@@ -84,6 +84,7 @@ for name, fields in {"bytes": as_bytes, "arrays": as_array, "paths": as_path}.it
 # them to one size. All three files give the same batches.
 
 import io
+import timeit
 from functools import partial
 
 
@@ -106,11 +107,12 @@ def read(name, place=home):
     return torch.cat([batch["image"] for batch in DataLoader(dataset, batch_size=20)])
 
 
-images, took = {}, {}
-for name in built:
-    start = time.perf_counter()
-    images[name] = read(name)
-    took[name] = 1000 * (time.perf_counter() - start)
+torch.set_num_threads(1)  # as in a worker
+images = {name: read(name) for name in built}
+took = {
+    name: 1000 * min(timeit.repeat(partial(read, name), number=1, repeat=3))
+    for name in built
+}
 
 assert images["bytes"].shape == (100, 160, 160, 3)
 assert all(images[name].equal(images["bytes"]) for name in ("arrays", "paths"))

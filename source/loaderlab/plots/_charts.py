@@ -34,6 +34,8 @@ def bars(values: Mapping[Any, Any], *, title: str, unit: str) -> Figure:
         ax.set_yticks(range(len(panel)), [str(label) for label in panel])
         ax.invert_yaxis()
         ax.margins(x=0.12)
+        ax.xaxis.set_major_formatter("{x:,.10g}")
+        ax.locator_params(axis="x", nbins=6)
         ax.set_title(str(name), loc="left", fontsize=10)
     axes[-1].set_xlabel(unit, fontsize=9)
     return fig

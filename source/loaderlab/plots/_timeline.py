@@ -5,9 +5,10 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend_handler import HandlerTuple
 from matplotlib.patches import Patch
 
-from loaderlab.plots._style import GREY, INK, PALE, figure, ink_on, need_some, tint, worker_color
+from loaderlab.plots._style import INK, PALE, figure, ink_on, need_some, tint, worker_color
 from loaderlab.tracing import Batch, Run
 
 _Spans = list[tuple[float, float, int | None]]  # start, end, and the batch's number
@@ -47,16 +48,31 @@ def timeline(runs: Mapping[str, Run], *, title: str) -> Figure:
         _draw_run(ax, run, workers, scale)
     axes[-1].set_xlabel(f"time since iter(loader) ({unit})", fontsize=9)
 
-    key = worker_color(0) if max(heights) > 1 else GREY
-    legend = [
-        Patch(facecolor=key, label="fetch"),
-        Patch(facecolor=tint(key, 0.4), label="collate"),
-        Patch(facecolor=PALE, label="start or stop"),
-        Patch(facecolor="white", edgecolor="#AAAAAA", hatch="////", label="wait"),
-        Patch(facecolor=INK, label="step"),
-    ]
-    fig.legend(handles=legend, loc="outside lower center", ncols=5, frameon=False, fontsize=9)
+    makers = {batch.worker for run in runs.values() for batch in run.batches} or {None}
+    _draw_legend(fig, sorted(makers, key=lambda worker: -1 if worker is None else worker))
     return fig
+
+
+def _draw_legend(fig: Figure, makers: list[int | None]) -> None:
+    """Fetch and collate have the colour of the process that did them, so their keys show each."""
+    colors = [worker_color(worker) for worker in makers[:4]]
+    keys: dict[str, Any] = {
+        "fetch": tuple(Patch(facecolor=color) for color in colors),
+        "collate": tuple(Patch(facecolor=tint(color, 0.4)) for color in colors),
+        "step": Patch(facecolor=INK),
+    }
+    if makers != [None]:
+        keys["wait"] = Patch(facecolor="white", edgecolor="#AAAAAA", hatch="////")
+        keys["start or stop"] = Patch(facecolor=PALE)
+    fig.legend(
+        keys.values(),
+        keys,
+        handler_map={tuple: HandlerTuple(ndivide=None, pad=0)},
+        loc="outside lower center",
+        ncols=5,
+        frameon=False,
+        fontsize=9,
+    )
 
 
 def _draw_run(ax: Axes, run: Run, workers: list[int | None], scale: float) -> None:
