@@ -149,6 +149,7 @@ def test_a_batch_of_one_equal_lengths_and_empty_samples(number, sizes):
 
 
 def test_skipping_takes_one_sample_none_and_another_collate():
+    assert batch_of("110", 1, 1).shape == (2, 2)
     assert batch_of("110", 1).shape == batch_of("110", 0, 1).shape == (1, 2)
     assert batch_of("110", 0, 0) is None
     assert recipe("110")([None, [], [7]], collate=recipe("020"))["tokens"].tolist() == [[0], [7]]
@@ -164,6 +165,8 @@ def test_mixing_takes_one_sample_mixed_dtypes_and_no_empty_image():
     for sizes in [(0,), (1, 0)]:
         with pytest.raises(ValueError, match="empty"):
             batch_of("130", *sizes)
+    with pytest.raises(TypeError, match="integer"):
+        recipe("130")([(torch.ones(3, 4, 4), 0.7)])
 
 
 def masked(batch, name="tokens", mask="mask"):
@@ -217,6 +220,11 @@ def test_images_audio_and_points_are_not_cut_to_the_first_dtype():
         assert got.flatten().tolist() == [1, 0.5]
 
 
+def test_features_stay_floats_when_every_sample_is_empty():
+    tokens = recipe("050")([torch.empty(0, 3), torch.empty(0, 3)])["tokens"]
+    assert tokens.shape == (0, 3) and tokens.dtype == torch.float32
+
+
 def test_no_boxes_have_the_shape_and_dtypes_of_some():
     none, some = batch_of("080", 0, 1)[1]
     assert none["boxes"].shape == (0, 4)
@@ -230,6 +238,7 @@ def test_no_boxes_have_the_shape_and_dtypes_of_some():
         ("010", [{"tokens": [1, 2], "labels": [1]}]),
         ("060", [(torch.ones(3, 2, 2), 0), (torch.ones(1, 2, 2), 0)]),
         ("070", [{"image": torch.ones(3, 2, 2), "mask": torch.ones(2, 3), "landmarks": []}]),
+        ("070", [{"image": torch.ones(3, 1, 1), "mask": [[1 / 255]], "landmarks": []}]),
         ("080", [(None, {"boxes": [[0, 0, 1, 1]], "labels": [1, 2]})]),
         ("090", [(torch.ones(2, 5), 0), (torch.ones(1, 5), 0)]),
         ("100", [{"nodes": torch.ones(2, 1), "edges": [[0], [2]], "label": 0}]),

@@ -37,6 +37,18 @@ def first(samples):
     return samples[0]
 
 
+class Echo:
+    """A dataset whose item is its index, so that a sampler can carry a job to a worker."""
+
+    def __getitem__(self, index):
+        return index
+
+
+def run_job(job):
+    collate, samples = job
+    return collate(samples)
+
+
 def bits(tensor):
     """The bytes of a tensor, so that NaN equals NaN and 0.0 differs from -0.0."""
     plain = tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()

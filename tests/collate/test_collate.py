@@ -4,14 +4,14 @@ import pickle
 import re
 import types
 from collections import Counter, OrderedDict, UserDict, defaultdict, deque
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, default_collate
 from torchvision import tv_tensors
 
 from loaderlab.collate import Collate, CollateError, Concat, Keep, Pad, Padded
@@ -138,6 +138,50 @@ def test_containers_with_quirks():
     assert Collate()([{"a": 1, "b": 2}, {"b": 3, "a": 4}])["a"].tolist() == [1, 4]
 
 
+class ReadOnly(Mapping):
+    """Its constructor takes a dict without complaint, but as the tokens."""
+
+    def __init__(self, tokens, label=0):
+        self.store = {"tokens": tokens, "label": label}
+
+    def __getitem__(self, key):
+        return self.store[key]
+
+    def __iter__(self):
+        return iter(self.store)
+
+    def __len__(self):
+        return len(self.store)
+
+
+class Converting(UserDict):
+    """Turns tuples into lists, as EasyDict does."""
+
+    def __setitem__(self, key, value):
+        self.data[key] = list(value) if isinstance(value, tuple) else value
+
+
+class IteratesOverRows(Wrapper):
+    """As a TensorDict does."""
+
+    def __iter__(self):
+        return iter(self.store["tokens"])
+
+    def keys(self):
+        return self.store.keys()
+
+
+@pytest.mark.parametrize("build", [ReadOnly, Converting, IteratesOverRows])
+def test_a_mapping_that_would_garble_the_batch_gives_way_to_a_dict(build):
+    samples = [build(tokens=torch.ones(n), label=n) for n in (2, 1)]
+    wanted = {"tokens": Pad()([torch.ones(2), torch.ones(1)]), "label": torch.tensor([2, 1])}
+    assert_same(Collate({"tokens": Pad()})(samples), wanted)
+
+    kept = Keep()(samples)[0]
+    assert type(kept) is build and kept["label"] == 2
+    assert kept["tokens"].add_(1).tolist() == [2, 2] and samples[0]["tokens"].tolist() == [1, 1]
+
+
 def test_a_dataclass_is_not_initialised_again_and_carries_nothing_stale():
     @dataclasses.dataclass(kw_only=True)
     class Checked:
@@ -214,6 +258,9 @@ ones = torch.ones
 ERRORS = [
     (None, [], "the batch is empty"),
     (None, {"a": 1}, "batch_size=None"),
+    (None, ones(()), "not a list of samples"),
+    (Pad(), [np.ma.array([1]), np.ma.array([1, 2], mask=[0, 1])], "filled()) in sample 1"),
+    ({"a.b": Pad()}, [{"a": {"b": [1]}}], "nest the rules: {'a': {'b': ...}}"),
     (None, [1, None, None], "is None in samples 1 and 2.\nTo leave such samples out, pass drop"),
     (Pad(), [[1], None], "drop_none=True"),
     (None, [{"a": "x"}, {"a": None}], "field 'a' is None in sample 1.\nTo keep a list, use the"),
@@ -273,7 +320,13 @@ def test_the_rule_that_an_error_suggests_works(shapes):
     assert len(Collate(rules)(samples)["a"][1].data) == len(shapes)
 
 
-@pytest.mark.parametrize("rules", [Pad, {"a": Keep}, [Pad(), None], {"a": "pad"}])
+@pytest.mark.parametrize("rules", [Pad, {"a": Keep}, {"a": Collate}, [Pad(), None], {"a": "pad"}])
 def test_what_is_no_rule_is_refused_at_once(rules):
     with pytest.raises(TypeError, match="The rule for"):
         Collate(rules)
+
+
+def test_the_class_as_collate_fn_is_told_apart_without_printing_the_batch():
+    with pytest.raises(TypeError, match="with parentheses") as caught:
+        next(iter(DataLoader(range(1000), batch_size=1000, collate_fn=Collate)))
+    assert len(str(caught.value)) < 300

@@ -110,6 +110,23 @@ def test_large_images_equal_f_pad(side, dtype, as_array):
         assert_same(real, torch.nn.functional.pad(torch.ones(image.shape[1:]), sides).bool())
 
 
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        *itertools.product(DTYPES, [0, 1]),
+        (torch.float32, -0.0),
+        (torch.bfloat16, float("-inf")),
+        (torch.int64, 2**63 - 1),
+        (torch.uint64, 2**64 - 1),
+    ],
+)
+def test_large_samples_are_padded_with_the_very_value(dtype, value):
+    samples = [random_tensor([70_000], dtype, 0), random_tensor([1], dtype, 1)]
+    padding = torch.tensor([value], dtype=dtype).expand(69_999)
+    wanted = torch.stack([samples[0], torch.cat([samples[1], padding])])
+    assert_same(Pad(value=value)(samples).data, wanted)
+
+
 numbers = st.one_of(st.booleans(), st.integers(-1000, 1000), st.floats(-1e6, 1e6))
 
 
@@ -225,6 +242,9 @@ def test_a_long_sample_is_never_cut(form):
         ({"dim": ()}, ValueError, "one or more"),
         ({"dim": (1, 1)}, ValueError, "each once"),
         ({"dim": 1.0}, TypeError, "dim must be an integer"),
+        ({"dim": np.array([0, 1])}, TypeError, "dim must be an integer"),
+        ({"multiple": torch.tensor(2.5)}, TypeError, "multiple must be an integer"),
+        ({"dtype": torch.qint8}, TypeError, "torch dtype"),
         ({"dim": None}, TypeError, "dim must be an integer"),
         ({"multiple": 0}, ValueError, "at least 1"),
         ({"multiple": (2, 2)}, ValueError, "does not match"),

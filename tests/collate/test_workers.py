@@ -8,14 +8,16 @@ import traceback
 import psutil
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.pin_memory import pin_memory
 from torchvision import tv_tensors
 
 from loaderlab.collate import Collate, CollateError, Concat, Keep, Pad, send_inline
-from tests.collate.samples import Custom, Frozen, Pair, Plain, assert_same, first
-from tests.collate.strategies import DTYPES, random_tensor
+from tests.collate.samples import Custom, Echo, Frozen, Pair, Plain, assert_same, first, run_job
+from tests.collate.strategies import DTYPES, batches, ragged_shapes, random_tensor
 
 METHODS = [m for m in ("fork", "spawn") if m in multiprocessing.get_all_start_methods()]
 
@@ -60,23 +62,49 @@ def test_workers_give_the_batches_and_errors_of_the_main_process(method):
     collate = Collate({**rules, "image": Pad(dim=(1, 2), value=-1)}, drop_none=True)
     dataset = [*samples, None, None, None, samples[0], {}]
 
-    batches = iter(load(dataset, send_inline(collate), method))
-    assert_same(next(batches), collate(samples[:2]))
-    assert_same(next(batches), collate(samples[2:]))
-    assert next(batches) is None
+    loaded = iter(load(dataset, send_inline(collate), method))
+    assert_same(next(loaded), collate(samples[:2]))
+    assert_same(next(loaded), collate(samples[2:]))
+    assert next(loaded) is None
     with pytest.raises(CollateError, match=r"'text' is in sample 0 but missing from sam") as caught:
-        next(batches)
+        next(loaded)
     traceback.clear_frames(caught.tb)
-    assert list(batches) == []
+    assert list(loaded) == []
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("wrap", [lambda collate: collate, send_inline], ids=["files", "inline"])
+def test_any_batch_from_a_worker_equals_that_of_the_main_process(method, wrap):
+    jobs = []
+    options = {"num_workers": 1, "multiprocessing_context": method, "persistent_workers": True}
+    loader = DataLoader(
+        Echo(), None, sampler=jobs, collate_fn=wrap(run_job), timeout=120, **options
+    )
+
+    @settings(max_examples=60, deadline=None)
+    @given(st.data(), ragged_shapes(), st.sampled_from(["left", "right"]))
+    def check(data, ragged, side):
+        shapes, dims = ragged
+        _, values = data.draw(batches(shapes))
+        samples = [{"a": Pair(x, values[0]), "b": (x.reshape(-1), x)} for x in values]
+        rules = {"a": {"tokens": Pad(tuple(dims), side=side)}, "b": {0: Concat(), 1: Keep()}}
+        wanted = Collate(rules)(samples)
+        jobs[:] = [(Collate(rules), samples)]
+        (got,) = loader
+        assert_same(got["a"], wanted["a"])
+        assert_same(got["b"][0], wanted["b"][0])
+        assert [(type(x), x.shape) for x in got["b"][1]] == [(type(x), x.shape) for x in values]
+
+    check()
 
 
 @pytest.mark.parametrize("rule", [None, Pad(), Concat(), Keep()])
 def test_a_gradient_in_a_worker_is_an_error_and_not_a_hang(rule):
-    batches = iter(load([torch.ones(2), torch.ones(2, requires_grad=True)], Collate(rule)))
+    loaded = iter(load([torch.ones(2), torch.ones(2, requires_grad=True)], Collate(rule)))
     with pytest.raises(CollateError, match="requires grad in sample 1") as caught:
-        next(batches)
+        next(loaded)
     traceback.clear_frames(caught.tb)
-    assert list(batches) == []
+    assert list(loaded) == []
 
 
 def test_small_tensors_of_every_sort_arrive_the_same_without_shared_memory():
@@ -149,6 +177,8 @@ def test_kept_batches_hold_no_files_open():
 def test_send_inline_needs_a_function():
     with pytest.raises(TypeError, match="wraps a collate function"):
         send_inline(None)
+    with pytest.raises(TypeError, match=r"send_inline\(Collate\(\)\)"):
+        send_inline(Collate)
 
 
 @pytest.mark.parametrize("build", [Pair, Plain, Frozen])
@@ -172,6 +202,16 @@ def test_a_dataclass_from_a_worker_is_pinned(pinned):
     (batch,) = load([OnlyCollatedInWorkers(1)], Collate())
     assert type(batch) is OnlyCollatedInWorkers
     assert pin_memory(batch).label is pinned[0]
+
+
+@dataclasses.dataclass
+class OnlyKept:
+    boxes: object
+
+
+def test_a_kept_dataclass_is_pinned(pinned):
+    (batch,) = load([{"target": OnlyKept(torch.ones(1, 4))}], Collate({"target": Keep()}))
+    assert pin_memory(batch)["target"][0].boxes is pinned[0]
 
 
 def test_a_dataclass_keeps_its_own_pin_memory():

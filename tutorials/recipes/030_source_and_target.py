@@ -7,6 +7,8 @@ two sides are padded apart, each to a multiple of 8. That leaves few distinct sh
 and sizes that a GPU's matrix units are built for.
 """
 
+import math
+
 import torch
 
 
@@ -19,12 +21,10 @@ def as_ids(values):
 
 def collate_pairs(samples, pad_id=0, multiple=8):
     batch = {}
-    for name, side in zip(
-        ["source", "target"], zip(*samples, strict=True), strict=True
-    ):
-        rows = [as_ids(row) for row in side]
+    for side, name in enumerate(["source", "target"]):
+        rows = [as_ids(sample[side]) for sample in samples]
         lengths = torch.tensor([len(row) for row in rows])
-        width = -(-int(lengths.max()) // multiple) * multiple  # rounded up
+        width = math.ceil(int(lengths.max()) / multiple) * multiple
         mask = torch.arange(width) < lengths[:, None]
         batch[name] = torch.full(mask.shape, pad_id)
         batch[name][mask] = torch.cat(rows)
@@ -77,9 +77,8 @@ def run(source, target, **masks):
 
 
 source, target, padding = batch["source"], batch["target"], ~batch["source_mask"]
-both = run(
-    source, target, src_key_padding_mask=padding, memory_key_padding_mask=padding
-)
+masks = {"src_key_padding_mask": padding, "memory_key_padding_mask": padding}
+both = run(source, target, **masks)
 alone = torch.cat([run(as_ids(s), as_ids(t)) for s, t in samples])
 
 assert torch.allclose(both[batch["target_mask"]], alone, atol=1e-5)

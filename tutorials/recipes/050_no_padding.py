@@ -17,8 +17,9 @@ def collate_joined(samples):
     owners = torch.repeat_interleave(lengths)  # the sample that each token belongs to
     # An empty list comes out as float, and would turn the whole batch into floats.
     filled = [row for row in rows if len(row)]
+    nothing = rows[0].long() if rows[0].ndim == 1 else rows[0]
     return {
-        "tokens": torch.cat(filled) if filled else rows[0].long(),
+        "tokens": torch.cat(filled) if filled else nothing,
         "offsets": offsets,
         "positions": torch.arange(len(owners)) - offsets[owners],
         "owners": owners,
@@ -28,7 +29,8 @@ def collate_joined(samples):
 # %%
 # Samples in, batch out
 # ---------------------
-# Sample ``i`` is ``tokens[offsets[i]:offsets[i + 1]]``.
+# Sample ``i`` is ``tokens[offsets[i]:offsets[i + 1]]``. For each token, ``owners`` says
+# which sample it came from, and ``positions`` where it stood in that sample.
 
 from torch import nn
 from torch.utils.data import DataLoader
@@ -40,7 +42,10 @@ samples = [[11, 12], [21, 22, 23, 24, 25], [31]]
 (batch,) = DataLoader(samples, batch_size=3, collate_fn=collate_joined)
 tokens, offsets, positions, owners = batch.values()
 plots.grid(
-    {"samples": samples, "tokens, positions, owners": [tokens, positions, owners]},
+    {
+        "samples": samples,
+        "0: tokens   1: positions   2: owners": [tokens, positions, owners],
+    },
     title="What does a joined batch hold?",
 )
 print("offsets:", offsets.tolist())

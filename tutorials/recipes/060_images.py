@@ -7,6 +7,7 @@ padded at the bottom and on the right, to a multiple of 32, so that a network ca
 them five times. The pixel mask is ``True`` on the real image.
 """
 
+import math
 from functools import reduce
 
 import torch
@@ -19,9 +20,10 @@ def collate_images(samples, multiple=32, value=0):
         shapes = [tuple(image.shape) for image in images]
         raise ValueError(f"Images must be [C, H, W] with one C, not {shapes}.")
     height, width = (
-        -(-max(image.shape[dim] for image in images) // multiple) * multiple  # round up
+        math.ceil(max(image.shape[dim] for image in images) / multiple) * multiple
         for dim in (-2, -1)
     )
+    # The dtype of the first image alone might not hold the others.
     dtype = reduce(torch.promote_types, [image.dtype for image in images])
     shape = (len(images), *images[0].shape[:-2], height, width)
     padded = torch.full(shape, value, dtype=dtype)

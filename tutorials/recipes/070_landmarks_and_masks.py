@@ -20,15 +20,17 @@ def collate_annotated(samples, ignore_index=-100):
     def pad(x, value):
         return F.pad(x, (0, width - x.shape[-1], 0, height - x.shape[-2]), value=value)
 
-    masks = [torch.as_tensor(sample["mask"]).long() for sample in samples]
+    masks = [torch.as_tensor(sample["mask"]) for sample in samples]
     if [mask.shape for mask in masks] != [image.shape[-2:] for image in images]:
         raise ValueError("Each mask must be [H, W], the size of its image.")
+    if any(mask.is_floating_point() and mask.frac().any() for mask in masks):
+        raise ValueError("Masks must hold whole class numbers. Was one scaled to 0..1?")
     points = [torch.as_tensor(sample["landmarks"]).float() for sample in samples]
     points = [each.reshape(len(each), 2) for each in points]  # [] becomes [0, 2]
     counts = torch.tensor([len(each) for each in points])
     return {
         "images": torch.stack([pad(image, 0) for image in images]),
-        "masks": torch.stack([pad(mask, ignore_index) for mask in masks]),
+        "masks": torch.stack([pad(mask.long(), ignore_index) for mask in masks]),
         "landmarks": pad_sequence(points, batch_first=True),
         "is_landmark": torch.arange(int(counts.max())) < counts[:, None],
     }
@@ -85,9 +87,9 @@ assert torch.allclose(points_loss, points_alone)
 # The trap
 # --------
 # Masks are usually stored as uint8, which cannot hold -100. Written into one, it wraps
-# round to a class that does not exist. The recipe converts to int64 first. If your masks
-# already mark unlabelled pixels with 255, pass ``ignore_index=255`` to the recipe and
-# to the loss.
+# round to a class that does not exist. The recipe converts to int64 first. If your
+# masks already mark unlabelled pixels with 255, pass ``ignore_index=255`` to the recipe
+# and to the loss.
 
 wrapped = torch.zeros(2, dtype=torch.uint8).fill_(-100)
 print(wrapped)

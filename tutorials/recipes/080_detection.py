@@ -31,6 +31,7 @@ def collate_detection(samples):
 # %%
 # Samples in, batch out
 # ---------------------
+# The images keep their sizes. Every ``boxes`` is ``[N, 4]``, even when ``N`` is 0.
 
 from torch import nn
 from torch.utils.data import DataLoader
@@ -59,7 +60,7 @@ boxes = [target["boxes"] for target in targets]
 plots.images(
     images,
     boxes=boxes,
-    labels=[f"{len(b)} in the sample, shape {list(b.shape)} out" for b in boxes],
+    labels=[f"sample {i}: boxes {list(each.shape)}" for i, each in enumerate(boxes)],
     title="What shape do each image's boxes have in the batch?",
 )
 
@@ -95,8 +96,8 @@ assert "shape [N, 4]" in caught.message
 # %%
 # With ``Collate``
 # ----------------
-# ``Keep()`` gives lists, and leaves their shapes to your dataset. For a model that wants
-# one tensor of boxes and a mask, pad them: there an empty list stands for no rows.
+# ``Keep()`` gives lists, and leaves their shapes to your dataset. For a model that
+# wants one tensor of boxes and a mask, pad them: an empty list then stands for no rows.
 
 kept_images, kept_targets = Collate({0: Keep(), 1: Keep()})(samples)
 

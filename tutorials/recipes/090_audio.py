@@ -34,8 +34,9 @@ def collate_audio(samples, value=0.0):
 # ---------------------
 # Three rising tones of different lengths, first as waveforms and then as spectrograms
 # in decibels. ``value`` is what silence looks like: 0 in a waveform, the floor in a
-# spectrogram.
+# spectrogram. In the pictures time runs to the right, and yellow is loud.
 
+from matplotlib import colormaps
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -51,10 +52,14 @@ def tone(steps):
 
 
 def decibels(wave):
-    spectrum = torch.stft(
-        wave, 64, 32, window=torch.hann_window(64), return_complex=True
-    )
+    window = torch.hann_window(64)
+    spectrum = torch.stft(wave, 64, 32, window=window, return_complex=True)
     return (20 * spectrum.abs().log10()).clamp(min=FLOOR)
+
+
+def picture(clip):
+    loudness = 1 - clip[0].flip(0) / FLOOR
+    return colormaps["viridis"](loudness.numpy())[..., :3].transpose(2, 0, 1)
 
 
 waves = [(tone(steps), label) for label, steps in enumerate([1000, 2400, 1600])]
@@ -62,11 +67,11 @@ waves = [(tone(steps), label) for label, steps in enumerate([1000, 2400, 1600])]
 
 spectrograms = [(decibels(wave), label) for wave, label in waves]
 floored = collate_audio(spectrograms, value=FLOOR)
-pictures = [*(clip for clip, _ in spectrograms), *floored["audio"]]
+clips = [*(clip for clip, _ in spectrograms), *floored["audio"]]
 plots.images(
-    [1 - picture[0].flip(0) / FLOOR for picture in pictures],
+    [picture(clip) for clip in clips],
     labels=[f"{name} {i}" for name in ("sample", "batch, row") for i in range(3)],
-    title="How are spectrograms padded? Time runs to the right, and white is loud",
+    title="How are spectrograms padded with silence?",
 )
 
 assert batch["audio"].shape == (3, 1, 2400)
@@ -93,7 +98,8 @@ assert torch.allclose(together, alone, atol=1e-6)
 
 zeroed = collate_audio(spectrograms)
 plots.images(
-    1 - zeroed["audio"][:, 0].flip(1) / FLOOR,
+    [picture(clip) for clip in zeroed["audio"]],
+    labels=[f"batch, row {i}" for i in range(3)],
     title="What if a spectrogram in decibels is padded with 0?",
 )
 

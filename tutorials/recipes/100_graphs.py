@@ -19,9 +19,7 @@ def collate_graphs(samples):
         ends = torch.as_tensor(sample["edges"], dtype=torch.int64)
         ends = ends if ends.numel() else ends.reshape(2, 0)
         if ends.shape[:-1] != (2,) or ((ends < 0) | (ends >= len(nodes[i]))).any():
-            raise ValueError(
-                f"Sample {i}: edges must be [2, E] and name its own nodes."
-            )
+            raise ValueError(f"Sample {i} needs [2, E] edges between its own nodes.")
         edges.append(ends + start)
         start += len(nodes[i])
     return {
@@ -36,8 +34,8 @@ def collate_graphs(samples):
 # %%
 # Samples in, batch out
 # ---------------------
-# ``graph`` says which graph each node belongs to. Node 2 of the first graph has no edge,
-# and the second graph has none at all.
+# ``graph`` says which graph each node belongs to. Node 2 of the first graph has no
+# edge, and the second graph has none at all. In the picture, each column is an edge.
 
 from torch.utils.data import DataLoader
 
@@ -104,9 +102,8 @@ assert error > 0.01
 # ``Concat`` joins on dimension 0, so it gets the edges as ``[E, 2]``.
 
 as_pairs = [{**s, "edges": torch.tensor(s["edges"]).T} for s in samples]
-nodes, edges, labels = Collate({"nodes": Concat(), "edges": Concat()})(
-    as_pairs
-).values()
+collate = Collate({"nodes": Concat(), "edges": Concat()})
+nodes, edges, labels = collate(as_pairs).values()
 shift = nodes.offsets[:-1].repeat_interleave(edges.offsets.diff())
 
 assert torch.equal(edges.data.T + shift, batch["edges"])

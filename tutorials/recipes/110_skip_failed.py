@@ -57,7 +57,7 @@ for batch in loader:
 print(f"skipped {len(dataset) - sum(map(len, seen))} of {len(dataset)} samples")
 plots.indices(
     {"asked for": list(loader.batch_sampler), "received": seen},
-    color_by=lambda index: "broken" if index in BROKEN else "sound",
+    color_by=lambda index: "broken" if index in BROKEN else "readable",
     title="Which samples reach the loop?",
 )
 

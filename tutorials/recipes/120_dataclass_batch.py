@@ -91,9 +91,8 @@ class Plain:
 
 
 plain = Plain(batch.tokens, batch.labels)
-print(
-    f"tensors pinned: {tensors_pinned(plain)} in Plain, {tensors_pinned(batch)} in Batch"
-)
+print("tensors pinned in Plain:", tensors_pinned(plain))
+print("tensors pinned in Batch:", tensors_pinned(batch))
 
 assert (tensors_pinned(plain), tensors_pinned(batch)) == (0, 3)
 

@@ -8,6 +8,8 @@ number)``, and the ``[C, H, W]`` images are of one size. Pass
 ``collate_fn=MixingCollate(num_classes)``, for training only.
 """
 
+import operator
+
 import torch
 from torchvision.transforms import v2
 
@@ -24,7 +26,7 @@ class MixingCollate:
             raise ValueError(f"Images must be of one size and not empty: {shapes}.")
         # MixUp needs floats. uint8 from 0 to 255 becomes 0 to 1, as floats are already.
         images = [v2.functional.to_dtype(x, torch.float32, scale=True) for x in images]
-        labels = torch.tensor([int(label) for _, label in samples])
+        labels = torch.tensor([operator.index(label) for _, label in samples])
         return self.mix(torch.stack(images), labels)
 
 
@@ -53,7 +55,7 @@ plots.images(
     [*(image for image, _ in samples), *images],
     labels=[
         *(f"sample of class {label}" for _, label in samples),
-        *("batch: " + " ".join(f"{share:.2f}" for share in row) for row in labels),
+        *("label " + ", ".join(f"{share:.2f}" for share in row) for row in labels),
     ],
     title="Which images are mixed, and what becomes of their labels?",
 )
@@ -64,9 +66,9 @@ assert cross_entropy(torch.zeros(3, 3), labels).isfinite()
 # %%
 # The traps
 # ---------
-# torchvision mixes each sample with its neighbour in the batch. If the dataset is sorted
-# by class and the loader does not shuffle, a class is only ever mixed with itself. And
-# MixUp fails on the uint8 images that most decoders give.
+# torchvision mixes each sample with its neighbour in the batch. If the dataset is
+# sorted by class and the loader does not shuffle, a class is only ever mixed with
+# itself. And MixUp fails on the uint8 images that most decoders give.
 
 _, unshuffled = collate([samples[0]] * 3)
 

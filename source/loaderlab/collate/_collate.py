@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import reprlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -85,16 +86,19 @@ def _checked(rules: Rules, field: Field) -> Rules:
     """A private copy of the rules, in plain dicts."""
     if isinstance(rules, Mapping):
         return {key: _checked(rule, field.child(key)) for key, rule in rules.items()}
-    if isinstance(rules, type) and issubclass(rules, _OWN_RULES):
+    if isinstance(rules, type) and issubclass(rules, (*_OWN_RULES, Collate)):
         raise TypeError(
             f"The rule for {field.name} is the class {rules.__name__}. "
             f"Call it: {field.rule(rules.__name__ + '()')}."
         )
     if rules is not None and not callable(rules):
-        raise TypeError(
-            f"The rule for {field.name} is {rules!r}. Give Pad(), Concat(), Keep(), a function "
-            "of a list, or a dict from field to rule, such as {0: Pad()} for a tuple."
+        message = (
+            f"The rule for {field.name} is {reprlib.repr(rules)}. Give Pad(), Concat(), Keep(), a "
+            "function of a list, or a dict from field to rule, such as {0: Pad()} for a tuple."
         )
+        if isinstance(rules, list) and not field.path:
+            message += " If these are samples, write collate_fn=Collate(), with parentheses."
+        raise TypeError(message)
     return rules
 
 
@@ -186,7 +190,7 @@ def _enter(values: list[Any], rules: Mapping[Any, Any], field: Field) -> Any:
                 f"To pad it, add the rule {field.rule('Pad()')}; to keep a list, Keep().",
             )
     else:
-        if not isinstance(model, Mapping):
+        if set(map(type, values)) != {dict}:
             rows = list(map(entries, values))
         keys = list(rows[0])
         _check_keys(rows, field)
@@ -228,13 +232,22 @@ def _by_key(
         if ordered and isinstance(name, int) and -len(keys) <= name < len(keys):
             key = keys[name]
         if key not in keys:
-            close = difflib.get_close_matches(str(name), [k for k in keys if isinstance(k, str)], 1)
             has = f"the fields {listing(map(repr, keys), 20)}" if keys else "no fields"
             raise field.child(name).error(
                 f"has a rule, but there is no such field: {field.samples(0)} has {has}",
-                f"Did you mean {close[0]!r}?" if close else "Rename the rule, or remove it.",
+                _suggestion(name, keys, field),
             )
         if key in found:
             raise field.child(key).error("has two rules, under two names", "Remove one.")
         found[key] = rule
     return found
+
+
+def _suggestion(name: Hashable, keys: list[Hashable], field: Field) -> str:
+    """What to do about a rule whose ``name`` is none of the ``keys``."""
+    path = tuple(str(name).split("."))
+    if len(path) > 1 and path[0] in keys:  # as error messages write a nested field
+        nested = Field((*field.path, *path), field.positions)
+        return f"To reach a nested field, nest the rules: {nested.rule('...')}."
+    close = difflib.get_close_matches(str(name), [k for k in keys if isinstance(k, str)], 1)
+    return f"Did you mean {close[0]!r}?" if close else "Rename the rule, or remove it."

@@ -125,6 +125,8 @@ class Column:
         value, field = self._values[i], self._field
         try:
             if isinstance(value, np.ndarray):
+                if np.ma.is_masked(value):
+                    raise NotNumbers("has masked entries (replace them with filled())")
                 value = from_array(np.asarray(value))
             if isinstance(value, Tensor):
                 if value.is_nested or value.is_quantized or value.layout != torch.strided:

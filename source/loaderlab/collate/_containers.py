@@ -24,8 +24,11 @@ def is_namedtuple(value: Any) -> bool:
 
 def entries(value: Any) -> Mapping[Hashable, Any] | None:
     """A container's fields by key, attribute name or position; ``None`` for anything else."""
-    if isinstance(value, Mapping):
+    if type(value) is dict:
         return value
+    if isinstance(value, Mapping):
+        keys = value.keys()  # iterating over a TensorDict gives its rows
+        return {key: value[key] for key in keys}
     if is_dataclass(value):
         names = (field.name for field in dataclasses.fields(value))
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
@@ -58,9 +61,16 @@ def rebuild(model: Any, new: dict[Any, Any], *, other_attributes: bool = False) 
     for build in (_refill, lambda model, new: kind(plain)):
         with contextlib.suppress(Exception):  # an unknown class may refuse in any way
             result = build(model, new)
-            if isinstance(model, Mapping) or all(result[i] is new[i] for i in new):
+            if _holds(result, new):
                 return result
     return tuple(plain) if isinstance(model, tuple) else plain
+
+
+def _holds(container: Any, new: dict[Any, Any]) -> bool:
+    """A constructor may take its argument for something else, and a setter may convert it."""
+    if len(container) != len(new) or (isinstance(container, Mapping) and {*container} != {*new}):
+        return False
+    return all(container[key] is value for key, value in new.items())
 
 
 def _refill(model: Any, new: dict[Any, Any]) -> Any:
@@ -95,4 +105,9 @@ def map_leaves(
         return value
     inside = (*inside, id(value))
     new = {key: map_leaves(function, each, is_leaf, inside) for key, each in fields.items()}
-    return rebuild(value, new, other_attributes=True)
+    result = rebuild(value, new, other_attributes=True)
+    if type(result) is not type(value):
+        # The new values are of the old sorts, so a copy can take them in the old ones' places.
+        with contextlib.suppress(Exception):
+            return copy.deepcopy(value, {id(fields[key]): each for key, each in new.items()})
+    return result

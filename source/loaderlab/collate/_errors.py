@@ -80,7 +80,8 @@ def describe(value: Any) -> str:
 def as_batch(samples: Iterable[Any]) -> tuple[list[Any], Field]:
     """The argument of a collate function as a list that is not empty."""
     if type(samples) is not list:
-        if isinstance(samples, (Mapping, str, bytes)) or not isinstance(samples, Iterable):
+        single = isinstance(samples, (Mapping, str, bytes)) or getattr(samples, "ndim", 1) == 0
+        if single or not isinstance(samples, Iterable):
             raise CollateError(
                 f"the batch is {describe(samples)}, not a list of samples.\n"
                 "Pass a list. A DataLoader with batch_size=None passes single samples."

@@ -16,6 +16,10 @@ from torch import Tensor, UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor
 from torch.utils.data import get_worker_info
 
+from ._collate import Collate
+from ._concat import Concat
+from ._keep import Keep
+from ._pad import Pad
 from ._rule import SMALL_TENSOR
 
 Samples = TypeVar("Samples")
@@ -48,6 +52,8 @@ def send_inline(collate_fn: Callable[[Samples], Batch]) -> Callable[[Samples], B
             f"send_inline wraps a collate function, not {collate_fn!r}. "
             "For the usual batches, pass loaderlab.collate.Collate()."
         )
+    if isinstance(collate_fn, type) and collate_fn in (Collate, Concat, Keep, Pad):
+        raise TypeError(f"Call the class: send_inline({collate_fn.__name__}()).")
     return _SendInline(collate_fn)
 
 

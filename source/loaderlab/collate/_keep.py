@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ._containers import map_leaves
+from ._containers import is_dataclass, map_leaves
 from ._errors import Field, as_batch, check_sendable
+from ._pinning import make_pinnable
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Keep:
             return leaf
 
         def is_leaf(value: Any) -> bool:
+            if is_dataclass(value):  # the walk shows each container here before entering it
+                make_pinnable(type(value))
             return isinstance(value, (Tensor, np.ndarray))
 
         return [map_leaves(copied, value, is_leaf) for value in values]

@@ -98,8 +98,10 @@ def _copy_each(
         data = default_collate([fill.expand(*shape)] * count)
     else:
         # numpy, unlike torch, asks Linux for huge pages, which are far cheaper to touch first.
-        array = np.empty((count, *shape), _NUMPY_BITS[dtype.itemsize])
-        data, filled = torch.from_numpy(array).view(dtype).detach(), False
+        # New pages are zero already, so padding with zero bytes needs no writing at all.
+        filled = not fill.reshape(1).view(torch.uint8).any()
+        array = (np.zeros if filled else np.empty)((count, *shape), _NUMPY_BITS[dtype.itemsize])
+        data = torch.from_numpy(array).view(dtype).detach()
 
     dims = sorted(dims)
     for i, sample in enumerate(column.tensors()):
@@ -108,7 +110,7 @@ def _copy_each(
             size = sample.shape[dim]
             if gap := shape[dim] - size:
                 if not filled:
-                    region.narrow(dim, 0 if left else size, gap).copy_(fill)
+                    region.narrow(dim, 0 if left else size, gap).fill_(fill)
                 region = region.narrow(dim, gap if left else 0, size)
         region.copy_(sample)
     return data

@@ -101,7 +101,7 @@ class Pad:
             )
         if self.side not in ("right", "left"):
             raise ValueError(f"side must be 'right' or 'left', not {self.side!r}.")
-        if not isinstance(self.dtype, torch.dtype | None):
+        if not isinstance(self.dtype, torch.dtype | None) or str(self.dtype).startswith("torch.q"):
             raise TypeError(f"dtype must be a torch dtype such as torch.int32, not {self.dtype!r}.")
         value: Any = self.value
         if isinstance(value, (Tensor, np.ndarray, np.generic)) and value.ndim == 0:
@@ -170,7 +170,9 @@ def _integers(name: str, option: Any, least: int | None) -> Any:
     def one(number: Any) -> int | None:
         if number is None and name == "length":
             return None
-        if isinstance(number, bool) or not hasattr(number, "__index__"):
+        if isinstance(number, (Tensor, np.ndarray)) and number.ndim == 0:
+            number = number.item()
+        if isinstance(number, bool) or not isinstance(number, (int, np.integer)):
             raise TypeError(f"{name} must be an integer or a tuple of integers, not {option!r}.")
         if least is not None and number < least:
             raise ValueError(f"{name} must be at least {least}, not {option!r}.")
