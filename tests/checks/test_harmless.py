@@ -1,0 +1,172 @@
+"""The check leaves things as it found them, and ends whatever the dataset does."""
+
+import itertools
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils.data import DistributedSampler
+
+from loaderlab import check, watch
+from tests.checks.helpers import AMPLE, Rows, Stream, codes, load, needs_fork, skipped_codes
+
+pytestmark = needs_fork
+
+
+def global_states():
+    return (
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+        np.random.get_state()[2],
+        torch.get_rng_state().tolist(),
+        torch.get_num_threads(),
+        multiprocessing.get_start_method(allow_none=True),
+    )
+
+
+def noisy(index):
+    return torch.tensor([index, random.random(), np.random.rand(), torch.rand(())])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_next_epochs_are_those_of_an_unchecked_loader(workers):
+    def epochs(checked):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        generator = torch.Generator().manual_seed(1)
+        options = {"generator": generator, "persistent_workers": workers > 0}
+        loader = load(Rows(noisy), workers=workers, shuffle=True, **options)
+        batches = []
+        for _ in range(2):  # before any workers run, and then while they do
+            before = global_states()
+            assert not checked or check(loader, seconds=AMPLE).ok
+            assert global_states() == before
+            batches += list(loader)
+        return torch.cat(batches)
+
+    assert torch.equal(epochs(checked=True), epochs(checked=False))
+
+
+def test_the_epoch_and_the_record_of_a_watched_loader():
+    sampler = DistributedSampler(Rows(), num_replicas=2, rank=1)
+    sampler.set_epoch(7)
+    watched = watch(load(Rows(), sampler=sampler))
+    list(watched)
+    run = watched.run
+    check(watched, seconds=AMPLE)
+    assert (sampler.epoch, sampler.rank, watched.run) == (7, 1, run)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", ["tensor", "shared tensor", "memory map", "shared array"])
+def test_data_that_the_dataset_overwrites(kind, workers, tmp_path):
+    data = {
+        "tensor": lambda: torch.empty(16),
+        "shared tensor": lambda: torch.empty(16).share_memory_(),
+        "memory map": lambda: np.memmap(tmp_path / "data", np.float32, "w+", shape=16),
+        "shared array": lambda: np.frombuffer(multiprocessing.RawArray("f", 16), np.float32),
+    }[kind]()
+    data[:] = 4
+
+    def halve(index):
+        data[index] /= 2
+        return torch.tensor(float(data[index]))
+
+    report = check(load(Rows(halve), workers=workers), seconds=AMPLE)
+    assert codes(report.findings) == ["mutated-data"]
+    assert data.tolist() == [4] * 16
+
+
+def test_a_file_keeps_its_offset_and_a_lazy_one_stays_closed(tmp_path):
+    (tmp_path / "data").write_bytes(bytes(range(256)))
+    opened = []
+    with open(tmp_path / "data", "rb", buffering=0) as file:
+
+        def read(index):
+            opened.append(index)
+            file.seek(index)
+            return file.read(1)[0]
+
+        file.seek(100)
+        assert check(load(Rows(read)), seconds=AMPLE).ok
+        assert (file.tell(), opened) == (100, [])
+
+
+def test_a_counter_in_a_manager():
+    with multiprocessing.get_context("fork").Manager() as manager:
+        reads = manager.list()
+        loader = load(Rows(lambda index: reads.append(index) or index), workers=2)
+        assert check(loader, seconds=AMPLE).ok
+        assert list(reads) == []
+
+
+def test_a_queue_is_not_drained():
+    queue = multiprocessing.get_context("fork").SimpleQueue()
+    queue.put("the only item")
+    report = check(load(Stream(lambda *_: [queue.get()])), seconds=AMPLE)
+    assert report.ok and "cannot be copied" in report.skipped[0]
+    assert not queue.empty()
+
+
+@pytest.mark.parametrize("end", [lambda: None, lambda: time.sleep(600), lambda: os._exit(3)])
+def test_no_process_or_file_is_left(end, tmp_path, monkeypatch):
+    (tmp_path / "pids").mkdir()
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+
+    def fetch(index):
+        for pid in (os.getpid(), os.getppid()):
+            (tmp_path / "pids" / str(pid)).touch()
+        return end() or index if index == 5 else index
+
+    before = set(psutil.Process().children(recursive=True))
+    check(load(Rows(fetch), workers=2), seconds=4)
+    pids = [int(path.name) for path in (tmp_path / "pids").iterdir()]
+    assert pids and not [pid for pid in pids if is_running(pid)]
+    assert set(psutil.Process().children(recursive=True)) <= before
+    assert not list((tmp_path / "temporary").iterdir())
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: load(Rows(size=10**8), workers=2, shuffle=True),
+        lambda: load(Rows(size=10**12)),
+        lambda: load(Rows(lambda index: time.sleep(0.05) or index, size=10**5), workers=2),
+        lambda: load(Stream(itertools.count), workers=2),
+    ],
+    ids=["large", "huge", "slow", "endless"],
+)
+def test_what_cannot_be_read_whole_is_sampled_and_said_to_be(make):
+    report = check(make(), seconds=3)
+    assert report.ok and "sample-error" in skipped_codes(report), str(report)
+
+
+def test_a_bad_last_row_of_a_hundred_million():
+    loader = load(Rows(lambda index: 1 // (index != 10**8 - 1), size=10**8), shuffle=True)
+    assert "dataset[99999999] raises ZeroDivisionError" in check(loader).findings[0].message
+
+
+def test_progress_shows_on_a_long_run_and_the_dataset_is_silent(capfd):
+    def chatty(index):
+        print("from the dataset")
+        time.sleep(0.05)
+        return index
+
+    check(load(Rows(chatty, size=10**4)), seconds=4)
+    out, errors = capfd.readouterr()
+    assert out == "" and "from the dataset" not in errors
+    assert "loaderlab.check: " in errors and "of about 4" in errors
