@@ -104,7 +104,7 @@ def test_reopened_when_the_process_changes(path):
                 self.file, self.pid = open(path, "r+b"), os.getpid()  # noqa: SIM115
             return super().__getitem__(index)
 
-    return load(Reopens(open(path, "r+b")), workers=2)  # noqa: SIM115
+    return load(Reopens(open(path, "r+b")), workers=2)
 
 
 @case()

@@ -81,7 +81,9 @@ def test_in_place_transform_behind_ordinary_workers():
 @case(MUTATED)
 def test_random_flip_in_place_in_a_small_part():
     data = torch.randn(4, 3)
-    flips = Rows(lambda i: (data[i].neg_() if random.random() < 0.5 else data[i]) + torch.randn(3), 4)
+    flips = Rows(
+        lambda i: (data[i].neg_() if random.random() < 0.5 else data[i]) + torch.randn(3), 4
+    )
     return load(Subset(ConcatDataset([Rows(lambda i: torch.ones(3), 30), flips]), range(34)))
 
 

@@ -138,6 +138,8 @@ def test_our_own_tools(workers):
 def test_a_cached_waldo_dataset(tmp_path, workers):
     with DataSaver(tmp_path / "data") as saver:
         for i in range(12):
-            saver.write_image(str(i), {"img": np.full((4, 4), i, "f4"), "mask": np.eye(4, dtype="u1")})
+            saver.write_image(
+                str(i), {"img": np.full((4, 4), i, "f4"), "mask": np.eye(4, dtype="u1")}
+            )
         saver.write_index()
     return load(WaldoDataset(tmp_path / "data", cache=True), workers=workers, shuffle=True)

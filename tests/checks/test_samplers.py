@@ -134,7 +134,9 @@ def test_sampler_that_raises():
 
 
 def ranked(size=24, kind=DistributedSampler, ranks=2, **options):
-    return load(Rows(size=size), sampler=kind(Rows(size=size), num_replicas=ranks, rank=0, **options))
+    return load(
+        Rows(size=size), sampler=kind(Rows(size=size), num_replicas=ranks, rank=0, **options)
+    )
 
 
 def trained(loader, epochs=2, each_epoch=lambda epoch: None):

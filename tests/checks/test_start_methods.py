@@ -43,7 +43,9 @@ CLEAN = [[], [], False]
 
 
 def said(folder, body, *, as_file=True):
-    code = f"{DEFINITIONS}\nif __name__ == '__main__':\n{textwrap.indent(textwrap.dedent(body), ' ')}"
+    code = (
+        f"{DEFINITIONS}\nif __name__ == '__main__':\n{textwrap.indent(textwrap.dedent(body), ' ')}"
+    )
     (folder / "train.py").write_text(code)
     command = [sys.executable, *(["train.py"] if as_file else ["-c", code])]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)

@@ -153,6 +153,29 @@ assert kept == one_epoch(loader)
 assert list(iterator) == []  # an iterator lasts one epoch
 
 # %%
+# A sample must be an object of its own
+# -------------------------------------
+# Fetch makes *all* the samples of a batch before collate copies any. So a dataset that
+# refills one buffer, to save memory, gives a batch of its last sample. The fix is to
+# return a new tensor each time.
+
+
+class OneBuffer(ToyDataset):
+    buffer = torch.zeros((), dtype=torch.int64)
+
+    def __getitem__(self, index):
+        return self.buffer.fill_(index)
+
+
+class Cloned(OneBuffer):
+    def __getitem__(self, index):
+        return super().__getitem__(index).clone()
+
+
+assert next(iter(DataLoader(OneBuffer(4), batch_size=4))).tolist() == [3, 3, 3, 3]
+assert next(iter(DataLoader(Cloned(4), batch_size=4))).tolist() == [0, 1, 2, 3]
+
+# %%
 # What to remember
 # ----------------
 # - A batch is made in three stages: sampler, fetch, collate.

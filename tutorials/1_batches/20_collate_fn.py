@@ -176,6 +176,7 @@ assert batch["span"].tolist() == [[0, 5], [1, 6], [2, 7], [3, 8]]
 #    swap them.
 # 2. Write a ``collate_fn`` that lets you loop with ``for tokens, labels in loader``.
 #    Let ``default_collate`` do the stacking.
+# 3. One sample is a float32 tensor, and the next float64. Predict the dtype.
 #
 # Answers
 # -------
@@ -194,5 +195,10 @@ def tokens_and_labels(samples):
 
 tokens, labels = next(iter(DataLoader(dataset, 3, collate_fn=tokens_and_labels)))
 assert tokens.shape == (3, 4) and labels.tolist() == [0, 1, 2]
+
+# 3. The wider type wins, so it changes from batch to batch. Give all samples one dtype.
+single, double = torch.ones(2), torch.ones(2, dtype=torch.float64)
+batches = DataLoader([single, double, single, single], batch_size=2)
+assert [batch.dtype for batch in batches] == [torch.float64, torch.float32]
 
 plots.show()

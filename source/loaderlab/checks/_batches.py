@@ -52,7 +52,7 @@ class Inspector:
             batch = probe.collate(samples if probe.batched else samples[0], which)
         except StopIteration as error:
             errors[f"collate_fn on {which}"] = explain(error)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             if not self._failed:
                 self._failed = self._explain(explain(error), samples, names, leaves)
         else:

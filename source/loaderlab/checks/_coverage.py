@@ -22,7 +22,7 @@ from loaderlab.checks._probing.samples import listed, plain
 from loaderlab.checks._settings import Settings
 
 _ONE_WEIGHT_A_ROW = """\
-weights = class_weights[labels]  # one weight for each row of the dataset, not each class
+weights = class_weights[labels]  # one for each row, not for each class
 sampler = WeightedRandomSampler(weights, num_samples=len(weights), replacement=True)"""
 _RANKS = ("num_replicas", "world_size")
 
@@ -91,7 +91,9 @@ def check_epochs(
         )
     if size is None:
         return
-    if (promised := _promised(top, epochs[0], size)) and len(distinct) < size:
+    # With batch_size=None, a BatchSampler's list is one key.
+    batches = epochs[0] if probe.batched or type(top) is not BatchSampler else first
+    if (promised := _promised(top, batches, size)) and len(distinct) < size:
         probe.find(
             "missing-samples",
             f"By its len() the sampler should give {promised}, but it ends after {len(first):,} "

@@ -56,7 +56,7 @@ def check(sessions: Sessions, settings: Settings, keys: list[Any] | None, has_lo
 
 def _remember(probe: Probe) -> None:
     """Keep a second descriptor for each inherited file, which stays if the first is closed."""
-    names = {}
+    names: dict[int, str] = {}
     for name, file in Walk(probe.roots).of(io.IOBase):
         with contextlib.suppress(Exception):
             names.setdefault(file.fileno(), name)

@@ -71,10 +71,7 @@ def _weigh(container: Any) -> tuple[int, int]:
     """Estimate, from a sample, how many distinct objects a container holds, and their bytes."""
     length = _length(container)
     some = list(itertools.islice(_items(container), 0, None, max(1, length // 200)))
-    if isinstance(container, dict):
-        items = list(itertools.chain.from_iterable(some))
-    else:
-        items = some
+    items = itertools.chain.from_iterable(some) if isinstance(container, dict) else some
     seen: dict[int, int] = {}
     for obj in _objects(items):
         # An object that recurs, as small integers and class names do, is one object in all.

@@ -16,8 +16,8 @@ from loaderlab.checks._probing import generators
 from loaderlab.checks._probing.probe import Probe, explain, label
 from loaderlab.checks._probing.samples import digest, digests, field_name, fields, show, total
 from loaderlab.checks._probing.sessions import OUT_OF_TIME, Sessions
-from loaderlab.checks._settings import Settings
-from loaderlab.checks._snapshot import Snapshot
+from loaderlab.checks._settings import HIDDEN_BY_RESTARTS, Settings
+from loaderlab.checks._snapshot import Snapshot, is_shuffled
 
 _COPY_FIRST = """\
 def __getitem__(self, index):
@@ -136,7 +136,8 @@ class _Rounds:
                     break
                 rounds.append([self._read(seed) for seed in seeds][-1])
         except StopIteration:
-            return self._used_up()
+            self._used_up()
+            return None
         except Exception as error:
             if not (changes := snapshot.overwritten(1)):
                 raise
@@ -151,6 +152,8 @@ class _Rounds:
             return None
         if not (changes := snapshot.overwritten(many)):
             return "" if snapshot.complete else "fetches differ, and the data is too large to copy."
+        if self._keys is None and all(is_shuffled(*change[1:]) for change in changes):
+            return ""  # a stream that shuffles its own list of rows or files
         snapshot.restore(changes)
         again = self._read(0)
         for place in places:
@@ -158,7 +161,10 @@ class _Rounds:
                 values = ", then ".join(
                     each[place].shown if place in each else "gone" for each in rounds
                 )
-                evidence = f"Fetched again and again with the same seeds, {field_name(place[1])} of {self._name(place[0])} was {values}"
+                evidence = (
+                    f"Fetched again and again with the same seeds, {field_name(place[1])} of "
+                    f"{self._name(place[0])} was {values}"
+                )
                 self._report(evidence, changes[0][0])
                 return None
         return f"fetching changes {changes[0][0]}, and samples vary in a way that no seed fixes."
@@ -176,10 +182,8 @@ class _Rounds:
             if was.is_tally and _is_counter(rounds, place[1]):
                 continue
             settled = len({now and now.digest for now in later}) == 1 and len(later) > 1
-            now = later[0]
-            if settled and now and None not in (now.total, was.total) and now.shown != was.shown:
-                if math.isclose(now.total or 0, was.total or 0, rel_tol=0.01, abs_tol=0.01):
-                    continue
+            if settled and later[0] and _nearly_equal(later[0].total, was.total):
+                continue
             places.append(place)
         return places
 
@@ -198,12 +202,16 @@ class _Rounds:
         )
 
     def _report(self, evidence: str, holder: str) -> None:
-        hidden = " Workers that restart each epoch hide this until you run with none, or persistent ones."
-        self._probe.find(
-            "mutated-data",
-            f"{evidence}: fetching overwrites {holder}.{hidden * (not self._settings.keeps_dataset)}",
-            _COPY_FIRST,
-        )
+        message = f"{evidence}: fetching overwrites {holder}."
+        if not self._settings.keeps_dataset:
+            message += f" {HIDDEN_BY_RESTARTS}"
+        self._probe.find("mutated-data", message, _COPY_FIRST)
+
+
+def _nearly_equal(one: float | None, other: float | None) -> bool:
+    if one is None or other is None:
+        return False
+    return math.isclose(one, other, rel_tol=0.01, abs_tol=0.01)
 
 
 def _is_counter(rounds: list[Round], path: str) -> bool:

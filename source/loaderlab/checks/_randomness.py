@@ -130,11 +130,11 @@ def check_samples(sessions: Sessions, settings: Settings, keys: list[Any]) -> No
     counts: dict[str, int] = {}
     for who, one, other in pairs:
         for name, trail in one.streams().items():
-            if name in other.trails and (common := trail.visited & other.trails[name].visited):
-                # A step that ends by seeding from the index leaves the same state in all.
-                if once := [state for state in common if _entered_once(trail.states, state)]:
-                    repeats.setdefault(name, []).append(who)
-                    counts.setdefault(name, len(once))
+            common = trail.visited & other.trails[name].visited if name in other.trails else ()
+            # A step that ends by seeding from the index leaves the same state in all.
+            if once := [state for state in common if _entered_once(trail.states, state)]:
+                repeats.setdefault(name, []).append(who)
+                counts.setdefault(name, len(once))
     if repeats and not any(draws.varies for draws in first):
         steps = len(first[0].outputs)
         reason = f"{listed(repeats)} repeats, but changed no sample in {steps:,} fetches."

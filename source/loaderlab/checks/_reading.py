@@ -230,7 +230,7 @@ def _fetch(probe: Probe, keys: list[Any], swept: Swept) -> tuple[Any, list[str],
     if probe.fetches_lists:
         try:
             samples = probe.many(keys)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             batch_error = explain(error)
         else:
             swept.samples += len(keys)
@@ -245,7 +245,7 @@ def _fetch(probe: Probe, keys: list[Any], swept: Swept) -> tuple[Any, list[str],
         tried += 1
         try:
             good.append((probe.one(key), name))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             swept.errors[name] = explain(error)
             if len(swept.errors) == 1:
                 probe.send("so far", swept)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -94,15 +94,27 @@ def _draws_numbers(probe: Probe, samplers: list[Any]) -> bool:
     generators.pin(known, 1)
     before = generators.states(known)
     with contextlib.ExitStack() as stack:
-        made = [
-            stack.enter_context(mock.patch.object(np.random, name, wraps=getattr(np.random, name)))
-            for name in ("default_rng", "RandomState", "PCG64")
-        ]
+        for name in ("default_rng", "RandomState", "PCG64"):
+            stand_in = _noting(getattr(np.random, name), lambda: called.add("random"))
+            stack.enter_context(mock.patch.object(np.random, name, stand_in))
         sys.setprofile(spy)
         stack.callback(sys.setprofile, None)
         _prefix(probe, 1)
-    moved = generators.states(known) != before
-    return moved or bool(called & _DRAWS) or any(each.called for each in made)
+    return generators.states(known) != before or bool(called & _DRAWS)
+
+
+def _noting(real: Any, note: Callable[[], None]) -> Any:
+    """A stand-in for a function or class that notes each call, and serves in ``isinstance``."""
+
+    class Noting(type):
+        def __call__(cls, *args: Any, **options: Any) -> Any:
+            note()
+            return real(*args, **options)
+
+        def __instancecheck__(cls, obj: Any) -> bool:
+            return isinstance(obj, real)
+
+    return Noting(real.__name__, (), {})
 
 
 def _check_watched(probe: Probe, settings: Settings, by_epoch: bool, size: int | None) -> None:

@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+#: Said of a fault that shows only where ``Settings.keeps_dataset`` holds.
+HIDDEN_BY_RESTARTS = (
+    "Workers that restart each epoch hide this until you run with none, or persistent ones."
+)
+
 
 @dataclass(frozen=True)
 class Settings:

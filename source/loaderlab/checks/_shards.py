@@ -80,10 +80,9 @@ def compare(sessions: Sessions, whole: Passes, workers: list[Passes]) -> None:
         f"without workers {expected:,}."
     )
     second = whole.second
-    if second and second.ended and second.items and len(second.items) != expected:
-        if not whole.settled:
-            _compare_random_lengths(sessions, whole, shares, totals)
-            return
+    if second and second.ended and len(second.items) not in (0, expected) and not whole.settled:
+        _compare_random_lengths(sessions, whole, shares, totals)
+        return
     if paths and _compare_items(sessions, whole.first, shares, paths, totals) and all_steady:
         return
     if sessions.found("duplicate-samples", "missing-samples"):
@@ -101,7 +100,8 @@ def compare(sessions: Sessions, whole: Passes, workers: list[Passes]) -> None:
         return
     # A stream that packs or batches its items makes a last, short one in each worker.
     if count >= max(1.5 * expected, expected + len(shares)) and not resamples:
-        if not all_steady or _overlap_in_one_field(whole.first, shares):
+        whole_copies = sum(bag(share.items) == bag(whole.first.items) for share in shares)
+        if not all_steady or whole_copies > 1 or _overlap_in_one_field(whole.first, shares):
             sessions.find("duplicate-samples", totals, _SHARD)
     elif count <= min(0.75 * expected, expected - len(shares)):
         sessions.find("missing-samples", totals, _SHARD)

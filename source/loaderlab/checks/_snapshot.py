@@ -81,6 +81,16 @@ class Snapshot:
                 vars(holder).update(vars(saved.copy()))
 
 
+def is_shuffled(holder: Any, saved: Any) -> bool:
+    """Whether a list or an array has the rows that it had, whatever their order."""
+    if isinstance(holder, list):
+        return sorted(map(id, holder)) == sorted(map(id, saved))
+    with contextlib.suppress(Exception):
+        if isinstance(holder, ARRAYS):
+            return digest(np.sort(np.asarray(holder), 0)) == digest(np.sort(np.asarray(saved), 0))
+    return False
+
+
 def _changed_slots(holder: Any, saved: Any) -> list[Any]:
     """The keys whose value was replaced or removed; ``[None]`` for a list of a new length."""
     if isinstance(holder, dict):
@@ -102,7 +112,7 @@ def _changed_slots(holder: Any, saved: Any) -> list[Any]:
 
 def _equal(holder: Any, saved: Any) -> bool:
     if isinstance(saved, ARRAYS) and saved.nbytes > 2**20:
-        same = torch.equal if isinstance(saved, torch.Tensor) else np.array_equal
+        same: Any = torch.equal if isinstance(saved, torch.Tensor) else np.array_equal
         if same(holder, saved):
             return True
         return not bool(((holder != saved) & (saved == saved)).any())  # NaN is not a change

@@ -82,7 +82,9 @@ def _compare(probe: Probe, keys: list[Any] | None) -> None:
             samples = probe.call("the stream", list, stream)
         else:
             samples = [probe.one(key) for key in keys]
-        seen = {(i, p): d for i, each in enumerate(samples) for p, d in digests(each).items()}
+        seen: dict[Any, int] = {
+            (i, p): d for i, each in enumerate(samples) for p, d in digests(each).items()
+        }
         values = {
             (i, p): show(x) for i, each in enumerate(samples) for p, x in fields(each).items()
         }

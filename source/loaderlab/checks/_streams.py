@@ -15,7 +15,7 @@ from loaderlab.checks._probing.sessions import OUT_OF_TIME, Sessions
 from loaderlab.checks._probing.walk import Walk, attributes
 from loaderlab.checks._randomness import Tracker, Trail
 from loaderlab.checks._reading import CODES, blame, report_errors
-from loaderlab.checks._settings import Settings
+from loaderlab.checks._settings import HIDDEN_BY_RESTARTS, Settings
 from loaderlab.checks._shards import Pass, Passes
 
 _TRACKED = 64  # items of a pass for which generators are followed
@@ -96,10 +96,7 @@ def _check_second_epoch(sessions: Sessions, settings: Settings, real: list[Passe
     if settings.keeps_dataset:
         sessions.find("missing-samples", message, fix)
     else:
-        hidden = (
-            "Workers that restart each epoch hide this until you run with none, or persistent ones."
-        )
-        sessions.advise("missing-samples", f"{message} {hidden}", fix)
+        sessions.advise("missing-samples", f"{message} {HIDDEN_BY_RESTARTS}", fix)
 
 
 def _check_randomness(sessions: Sessions, settings: Settings, real: list[Passes], run: Any) -> None:
@@ -213,17 +210,18 @@ def _one_pass(
     """Read until the end, ``most`` items, or ``part`` of the job's time."""
     known = generators.sources(probe.roots)
     earlier, began = generators.states(known), time.monotonic()
-    read, tracker, batch = Pass(), Tracker([]), []
+    read, tracker = Pass(), Tracker([])
+    batch: list[tuple[Any, str]] = []
     size = probe.task.arguments["settings"].batch_size or 1
     where = "the stream" if probe.worker is None else f"worker {probe.worker}'s stream"
     name = "iter(dataset)"
 
     def inspect() -> None:
         samples, names = [each for each, _ in batch], [each for _, each in batch]
-        if inspector and batch:
-            inspector.inspect(samples, names, errors) if collate else inspector.compare(
-                samples, names
-            )
+        if inspector and batch and collate:
+            inspector.inspect(samples, names, errors)
+        elif inspector and batch:
+            inspector.compare(samples, names)
         batch.clear()
 
     try:
@@ -253,7 +251,7 @@ def _one_pass(
                 tracker.step()
             if position == 0 and disturb:
                 generators.pin([source for source in known if not source.is_global], 99)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         errors[name] = explain(error)
     if read.ended and not probe.task.arguments["settings"].drop_last:
         inspect()

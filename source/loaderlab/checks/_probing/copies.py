@@ -31,7 +31,7 @@ class _Sender(cloudpickle.Pickler):
         self.buffer = io.BytesIO()
         super().__init__(self.buffer)
         self.by_value = by_value
-        self.reducers = ForkingPickler(io.BytesIO()).dispatch_table  # type: ignore[misc]
+        self.reducers = ForkingPickler(io.BytesIO()).dispatch_table
         self.in_main: dict[str, Any] = {}
 
     def send(self, obj: Any) -> bytes:

@@ -86,7 +86,7 @@ def sources(roots: dict[str, Any]) -> list[Source]:
     found = {id(each): Source(name, each, True) for name, each in _GLOBALS.items()}
     names = set(_GLOBALS)
     # Left out: the bit generator inside a RandomState, which is the same stream again.
-    inner = {id(np.random.get_bit_generator())}
+    inner = {id(np.random.get_bit_generator())}  # type: ignore[attr-defined]
     for name, each in Walk(roots).of((*_KINDS, random.Random, torch.Generator)):
         if isinstance(each, np.random.RandomState):
             inner.add(id(getattr(each, "_bit_generator", None)))
