@@ -145,6 +145,26 @@ def test_unsharded_random_filter():
     return load(Stream(lambda *_: (i for i in range(400) if random.random() < 0.5)), workers=2)
 
 
+def stirred(items):
+    buffer = []
+    for item in items:
+        buffer.append(item)
+        if len(buffer) > 20:
+            yield buffer.pop(random.randrange(20))
+
+
+@case(DUPLICATE, skipped=UNENDED, seconds=4)
+def test_endless_unsharded_behind_a_shuffle_buffer():
+    stream = Stream(lambda *_: stirred((i, torch.rand(2)) for i in itertools.count()))
+    return load(stream, workers=2)
+
+
+@case(skipped=f"{DUPLICATE} {UNENDED}", seconds=4)
+def test_endless_files_with_equal_line_numbers_behind_a_shuffle_buffer():
+    stream = Stream(lambda w, n: stirred((i, f"line {i} of {w}") for i in itertools.count()))
+    return load(stream, workers=2)
+
+
 @case(DUPLICATE, skipped=UNENDED, seconds=3)
 def test_endless_unsharded():
     return load(Stream(lambda *_: itertools.cycle(range(7))), workers=2)

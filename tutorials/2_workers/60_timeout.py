@@ -233,6 +233,8 @@ assert 9 in logged.loading
 # 2. Does time spent in ``worker_init_fn`` count towards the timeout? Does your training
 #    step?
 # 3. You set ``num_workers=0`` to debug a hang, and leave ``timeout=1``. What happens?
+# 4. ``__getitem__`` calls ``next`` on an empty iterator at sample 4. What does a ``for``
+#    loop do with that exception?
 #
 # Answers
 # -------
@@ -258,5 +260,14 @@ assert "timed out" in caught.message and len(list(iterator)) == 24
 # 3. An error as soon as the loop begins: only a wait for workers can time out.
 with expect_error(AssertionError):
     iter(DataLoader(ToyDataset(), num_workers=0, timeout=1))
+
+
+# 4. It takes StopIteration for the end of the epoch, and stops without a word.
+class Stops(ToyDataset):
+    def __getitem__(self, index):
+        return next(iter([])) if index == 4 else index
+
+
+assert [int(batch) for batch in DataLoader(Stops(10))] == [0, 1, 2, 3]
 
 plots.show()

@@ -242,6 +242,8 @@ assert sorted(torch.cat(mixed).tolist()) == list(range(1000))
 # 1. Six samples, ``batch_size=4``, two workers and ``drop_last=True``: how many batches?
 # 2. A dataset shuffles all its samples with ``random.shuffle``, and *then* shards them.
 #    Does each sample come exactly once?
+# 3. A dataset makes its iterator in ``__init__``, and ``__iter__`` returns it. How long is
+#    the second epoch, with no workers and with one?
 #
 # Answers
 # -------
@@ -262,5 +264,19 @@ torch.manual_seed(0)
 seen = samples(load(ShuffledFirst(24), num_workers=2))
 print(f"{len(seen)} samples, of which {len(set(seen))} are different")
 assert len(set(seen)) < len(seen) == 24
+
+
+# 3. Empty without workers. A worker hides the fault: it uses up only its own copy.
+class Stored(IterableDataset):
+    def __init__(self):
+        self.iterator = iter(range(8))
+
+    def __iter__(self):
+        return self.iterator
+
+
+for workers, lengths in [(0, [8, 0]), (1, [8, 8])]:
+    loader = DataLoader(Stored(), num_workers=workers)
+    assert [len(list(loader)) for epoch in range(2)] == lengths
 
 plots.show()

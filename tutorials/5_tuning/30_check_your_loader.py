@@ -31,7 +31,7 @@ class Recordings(Dataset):
     def __init__(self):
         self.labels = (torch.arange(24) % 6 == 5).long()
         phases = torch.arange(32) * torch.pi / 16 + torch.arange(24)[:, None]
-        self.signals = 512 + 100 * torch.sin(phases) * (1 + self.labels[:, None])
+        self.signals = 512 + 40 * torch.sin(phases) * (1 + 3 * self.labels[:, None])
         self.rng = np.random.default_rng(0)
 
     def __len__(self):
@@ -69,7 +69,7 @@ class_weights = 1 / labels.bincount()
 
 def train(loader):
     model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 2))
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.03)
     for _ in range(20):
         for batch in loader:
             optimizer.zero_grad()
@@ -79,17 +79,17 @@ def train(loader):
     right = model((Recordings().signals - 512) / 100).argmax(1) == labels
     found = int(right[labels == 1].sum())
     print(f"accuracy {right.float().mean():.0%}; found {found} of {labels.sum()} worn")
-    return found
+    return right
 
 
-assert train(make_loader(Recordings(), class_weights)) == 0
+assert torch.equal(train(make_loader(Recordings(), class_weights)), labels == 0)
 
 # %%
 # Run the check
 # -------------
 # Each **finding** has a code, what the check saw, code to adapt, and the lesson that
-# explains it. The check reads neither your source nor your class names, so it works on
-# a dataset from any library.
+# explains it. The check goes by what the loader does, so it works on a dataset from any
+# library.
 
 
 def codes(report):
@@ -178,7 +178,7 @@ report = check(make_loader(Fixed(), weights))
 print(report)
 
 assert report.ok
-assert train(make_loader(Fixed(), weights)) == labels.sum()
+assert train(make_loader(Fixed(), weights)).all()
 
 # %%
 # What only your loop shows

@@ -73,6 +73,7 @@ def compare(sessions: Sessions, whole: Passes, workers: list[Passes]) -> None:
     paths, all_steady = _identity(whole, shares)
     if not whole.first.ended or not all(share.ended for share in shares):
         _compare_beginnings(sessions, whole.first, shares, paths, all_steady)
+        _compare_stirred_beginnings(sessions, whole, shares)
         return
     expected, count = len(whole.first.items), sum(len(share.items) for share in shares)
     totals = (
@@ -212,6 +213,25 @@ def _compare_beginnings(
             message = f"{twice:,} of the stream's first {len(order):,} items came from two workers."
             sessions.find("duplicate-samples", message, _SHARD)
     sessions.skip("duplicate-samples", "only the beginnings of the workers' streams were compared.")
+
+
+def _compare_stirred_beginnings(sessions: Sessions, whole: Passes, shares: list[Pass]) -> None:
+    """Behind a shuffle buffer no two beginnings are equal, but they hold mostly the same items."""
+    again = whole.second.items if whole.second else []
+    if len(shares) < 2 or min(len(again), len(shares[0].items), len(shares[1].items)) < 32:
+        return
+    paths = [
+        path
+        for path in again[0]
+        if (bag(again, [path]) & bag(whole.first.items, [path])).total() > 0.75 * len(again)
+    ]
+    one, other = (bag(share.items, paths) for share in shares[:2])
+    # A stream that resamples would repeat items within one worker as often as between two.
+    if paths and all(len(each) > 0.99 * each.total() for each in (one, other)):
+        common, count = len(one & other), min(len(one), len(other))
+        if common > 0.75 * count:
+            message = f"Of their first {count:,} items, workers 0 and 1 both gave {common:,}."
+            sessions.find("duplicate-samples", message, _SHARD)
 
 
 def compare_with_length(sessions: Sessions, whole: Passes, workers: list[Passes]) -> None:
