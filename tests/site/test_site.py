@@ -99,6 +99,12 @@ def test_no_page_shows_a_path_of_the_building_machine(site):
         assert str(runners.ROOT) not in text and str(site.folder) not in text, lesson.name
 
 
+def test_no_cell_ends_on_a_stray_object(site):
+    for lesson in runners.LESSONS:
+        text = page_of(site, lesson).read_text(encoding="utf-8")
+        assert not re.search(r"(?m)(^|</span>)&lt;[\w.]+ object at 0x", text), lesson.name
+
+
 def test_an_api_page_lists_the_lessons_that_use_its_name(site):
     for name, lesson in [("trace", "10_dataset_to_batch"), ("toy.ToyDataset", "20_collate_fn")]:
         text = (site.html / "generated" / f"loaderlab.{name}.html").read_text(encoding="utf-8")

@@ -33,6 +33,14 @@ def test_waiting_for_the_tail_of_a_batch_is_not_blamed_on_collate():
     assert run.summary().costs["fetch"] == pytest.approx(0.9)
 
 
+@pytest.mark.parametrize("made, largest", [(10, "fetch"), (3, "transfer")])
+def test_a_slow_trip_counts_only_if_the_next_batch_is_ready(made, largest):
+    first, second = batch(0, 0, 1, 1, 0, 9, 9), batch(0, 1, made, made, 9, 10, 10)
+    summary = Run([first, second], [Epoch(0, 10, True)]).summary()
+    assert summary.largest_cost == largest
+    assert sum(summary.costs.values()) == pytest.approx(10)
+
+
 def test_time_between_epochs_is_left_out_and_from_epoch_starts_at_zero():
     first, second = batch(None, 0, 1, 1, 0, 1, 2), batch(None, 50, 51, 51, 50, 51, 52, epoch=1)
     run = Run([first, second], [Epoch(0, 2, True), Epoch(50, 52, True)])

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from loaderlab.tracing._records import Run
+    from loaderlab.tracing._records import Batch, Run
 
 
 def split_time(run: "Run") -> dict[str, float]:
@@ -14,7 +14,15 @@ def split_time(run: "Run") -> dict[str, float]:
     clock = [epoch.start for epoch in run.epochs]  # how far each epoch is accounted for
     at_work: set[tuple[int, int]] = set()
 
-    for batch in run.batches:
+    def blame_making(batch: "Batch", seconds: float) -> None:
+        # A loop that is a little too fast waits for the tail of each batch, which is collate
+        # whatever made the batch late. So the wait is shared out as the work was.
+        work = batch.collate_end - batch.fetch_start
+        fetching = (batch.collate_start - batch.fetch_start) / work if work else 1.0
+        costs["fetch"] += seconds * fetching
+        costs["collate"] += seconds * (1 - fetching)
+
+    for batch, following in zip(run.batches, _next_of_same_worker(run.batches), strict=True):
         costs[ends] += batch.wait_start - clock[batch.epoch]  # iter(loader)
         clock[batch.epoch] = batch.step_end
         costs["step"] += batch.step_end - batch.received
@@ -22,20 +30,30 @@ def split_time(run: "Run") -> dict[str, float]:
         waited = batch.received - batch.wait_start
         before = min(max(batch.fetch_start - batch.wait_start, 0.0), waited)
         after = min(max(batch.received - batch.collate_end, 0.0), waited)
-        # A loop that is a little too fast waits for the tail of each batch, which is collate
-        # whatever made the batch late. So the wait is shared out as the work was.
-        if work := batch.collate_end - batch.fetch_start:
-            during = max(waited - before - after, 0.0)
-            costs["fetch"] += during * (batch.collate_start - batch.fetch_start) / work
-            costs["collate"] += during * (batch.collate_end - batch.collate_start) / work
-
+        blame_making(batch, max(waited - before - after, 0.0))
         if batch.worker is None:
             costs["other"] += before + after
-        else:
-            costs["transfer"] += after
-            costs["transfer" if (batch.epoch, batch.worker) in at_work else "start-up"] += before
-            at_work.add((batch.epoch, batch.worker))
+            continue
+
+        # A worker that is busy in Python starves the thread that sends its last batch. If the
+        # loop must then wait for the next batch anyway, a quicker trip would have saved nothing.
+        if following and following.collate_end > following.wait_start:
+            busy = min(max(batch.received - following.fetch_start, 0.0), after)
+            blame_making(following, busy)
+            after -= busy
+        costs["transfer"] += after
+        costs["transfer" if (batch.epoch, batch.worker) in at_work else "start-up"] += before
+        at_work.add((batch.epoch, batch.worker))
 
     for epoch, reached in zip(run.epochs, clock, strict=True):
         costs[ends] += epoch.end - reached
     return costs
+
+
+def _next_of_same_worker(batches: list["Batch"]) -> list["Batch | None"]:
+    latest: dict[tuple[int, int | None], Batch] = {}
+    following = []
+    for batch in reversed(batches):
+        following.append(latest.get((batch.epoch, batch.worker)))
+        latest[batch.epoch, batch.worker] = batch
+    return following[::-1]
