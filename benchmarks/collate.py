@@ -35,7 +35,7 @@ The second table has ten times the batch size and ten times the length; for an i
 times the width. Growth there is a batch's time for each byte of output, over the same for the base
 batch: at most 1 means that the cost grows no faster than the output. Even a plain copy can grow
 faster than that, when the base batch fits in memory that the allocator reuses and the larger one
-needs new pages. So the bound on growth is 1, or the plain copy's growth where that is higher.
+needs new pages.
 """
 
 USUAL, OURS, COPY = "usual code", "loaderlab", "plain copy"
@@ -164,8 +164,7 @@ def main():
             )
             scaling.append([work, name, size / 1e6, *shown, ours, copy])
             if name != "base":
-                bound = max(1, round(copy, 2))
-                growth_targets.append(target(f"{work}: growth at {name}", ours, at_most=bound))
+                growth_targets.append(target(f"{work}: growth at {name}", ours, at_most=1))
 
     record(
         title="Padding one batch",

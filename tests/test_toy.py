@@ -9,7 +9,7 @@ from tests.lessons.runners import ROOT
 
 def test_the_first_lesson_writes_out_the_same_dataset():
     tree = ast.parse((ROOT / "tutorials/1_batches/10_dataset_to_batch.py").read_text())
-    (definition,) = (node for node in tree.body if isinstance(node, ast.ClassDef))
+    definition = next(node for node in tree.body if isinstance(node, ast.ClassDef))
     names = {"torch": torch, "Dataset": torch.utils.data.Dataset}
     exec(ast.unparse(definition), names)
     torch.testing.assert_close(list(names["ToyDataset"]()), list(ToyDataset()), rtol=0, atol=0)

@@ -20,6 +20,10 @@ from tests.collate.samples import Custom, Echo, Frozen, Pair, Plain, assert_same
 from tests.collate.strategies import DTYPES, batches, ragged_shapes, random_tensor
 
 METHODS = [m for m in ("fork", "spawn") if m in multiprocessing.get_all_start_methods()]
+# torch itself cannot unpickle a subclass of Tensor with one of these dtypes.
+NO_PICKLED_SUBCLASS = [
+    d for d in DTYPES if "float8" in str(d) or ("uint" in str(d) and d.itemsize > 1)
+]
 
 
 def load(samples, collate_fn, method=METHODS[0], batch_size=2):
@@ -85,7 +89,9 @@ def test_any_batch_from_a_worker_equals_that_of_the_main_process(method, wrap):
     @given(st.data(), ragged_shapes(), st.sampled_from(["left", "right"]))
     def check(data, ragged, side):
         shapes, dims = ragged
-        _, values = data.draw(batches(shapes))
+        tensors, values = data.draw(batches(shapes))
+        if tensors[0].dtype in NO_PICKLED_SUBCLASS:
+            values = [x.as_subclass(torch.Tensor) if torch.is_tensor(x) else x for x in values]
         samples = [{"a": Pair(x, values[0]), "b": (x.reshape(-1), x)} for x in values]
         rules = {"a": {"tokens": Pad(tuple(dims), side=side)}, "b": {0: Concat(), 1: Keep()}}
         wanted = Collate(rules)(samples)

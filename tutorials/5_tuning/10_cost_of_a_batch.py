@@ -24,7 +24,6 @@ from loaderlab.lesson import expect_error, print_table
 
 loaderlab.setup()
 torch.set_num_threads(1)  # as in a worker
-torch.manual_seed(0)
 
 # %%
 # Does padding pay for samples or for bytes?

@@ -16,6 +16,7 @@ goes to one of five things, and each has its own remedy.
 
 import gc
 import io
+import os
 import time
 
 import numpy as np
@@ -196,6 +197,7 @@ assert wide(cached[0] / 255).numel() == 4 * strided(cached[0] / 255).numel()
 
 from torch.profiler import ProfilerActivity, profile, record_function
 
+os.environ["KINETO_LOG_LEVEL"] = "6"  # the profiler would log its start and stop
 with profile(activities=[ProfilerActivity.CPU]) as profiler:
     run = trace(loader, step=record_function("step")(step))
 
