@@ -32,7 +32,7 @@ def main():
         for batch_size in (1, 8, 64):
             loader = DataLoader(Busy(512), batch_size, num_workers=workers)
             runs = {run: functools.partial(run, loader) for run in (plain, trace)}
-            seconds = interleaved(runs, repeats=9)
+            seconds = interleaved(runs, repeats=21)
             ratio = seconds[trace] / seconds[plain]
             rows.append([workers, batch_size, seconds[plain], seconds[trace]])
             what = f"Traced over plain: {workers} workers, batch {batch_size}"
@@ -40,7 +40,7 @@ def main():
     record(
         title="The cost of tracing",
         method="An epoch of 512 toy samples, each spinning for 1 ms of processor time, through a "
-        "plain loop and through trace(). Medians of 9 interleaved runs, worker start-up included. "
+        "plain loop and through trace(). Medians of 21 interleaved runs, worker start-up included. "
         "Tracing costs the same for each batch, so batches of one are its worst case.",
         targets=targets,
         tables=[table("Seconds an epoch", ["Workers", "Batch", "Plain", "Traced"], rows)],

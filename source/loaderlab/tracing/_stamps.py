@@ -27,6 +27,15 @@ class Stamped:
     def __init__(self, stamp: Stamp) -> None:
         self.stamp = stamp
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Each class that a pickle names is looked up on both sides, for every batch.
+        indices, *rest = self.stamp
+        return _restamp, (indices.tobytes() if isinstance(indices, array) else indices, *rest)
+
+
+def _restamp(indices: Any, *rest: Any) -> Stamped:
+    return Stamped(Stamp(array("q", indices) if isinstance(indices, bytes) else indices, *rest))
+
 
 class Stamper:
     """A fetch hook whose batches are ``(batch, Stamped)``."""
