@@ -9,8 +9,9 @@ from _harness import table, target
 from loaderlab.photos import write_photos
 
 COUNT = 1024
-REPEATS = 5
-OURS = {"DataLoader": "torchvision", "DataLoader, torchvision crop": "torchvision"}
+REPEATS = 11
+TUNED, PLAIN = "DataLoader, reused memory", "DataLoader"
+OURS = dict.fromkeys([TUNED, PLAIN, "DataLoader, torchvision crop"], "torchvision")
 PEERS = {
     "Grain, threads": "grain",
     "Grain, processes": "grain",
@@ -24,9 +25,13 @@ RandomResizedCrop does, and resized to 224 x 224, in batches of 32, by {WORKERS}
 The training loop only copies each batch, and every epoch is checked to give every sample once.
 
 The DataLoader has persistent workers. Its samples stay uint8 and keep the decoder's channels-last
-layout, in which resizing and stacking are fastest; the second row shows it with torchvision's
-RandomResizedCrop in that place, which gives the same pixels. Grain, SPDL and torchdata's nodes
-run the first row's function, a batch to a task, so that their rows differ only in the loader.
+layout, in which resizing and stacking are fastest. With the default collate_fn, each batch goes
+into new pages of shared memory, a cost that loaders with threads do not have. The first row
+avoids it as the lesson on the cost of a batch does, by reusing that memory; as with FFCV, the
+loop must then copy a batch that it keeps. The third row has the default collate_fn and
+torchvision's RandomResizedCrop, which gives the same pixels.
+
+Grain, SPDL and torchdata's nodes run the same function as the first two rows, a batch to a task.
 FFCV reads its own file, written ahead of time and not counted, and decodes and resizes with its
 own compiled code.
 
@@ -46,10 +51,10 @@ def main():
         results = race(commands, repeats=REPEATS)
 
     speed = {row: COUNT / result["seconds"] for row, result in results.items()}
-    ours = speed["DataLoader"]
+    ours = speed[TUNED]
     fastest = max(speed.keys() & PEERS, key=speed.get, default=None)
-    what = f"DataLoader's speed over that of the fastest other loader ({fastest})"
-    header = ["Loader", "Samples/s", "DataLoader's speed over it", "CPU (ms a sample)"]
+    what = f": speed over that of the fastest other loader ({fastest})"
+    header = ["Loader", "Samples/s", "First row's speed over it", "CPU (ms a sample)"]
     header += ["First epoch (s)", "Memory (MB)"]
     rows = [
         [row, speed[row], ours / speed[row], 1000 * r["cpu"] / COUNT, r["first"], r["megabytes"]]
@@ -59,7 +64,11 @@ def main():
         missing,
         title="The DataLoader against other loaders",
         method=METHOD,
-        targets=[target(what, ours / speed[fastest], at_least=0.9)] if fastest else [],
+        targets=[
+            target(row + what, speed[row] / speed[fastest], at_least=0.9)
+            for row in (TUNED, PLAIN)
+            if fastest
+        ],
         tables=[table("Decoding and cropping JPEGs", header, rows)],
         libraries=[version_of(libraries[row]) for row in results],
     )

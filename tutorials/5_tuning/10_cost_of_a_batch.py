@@ -196,6 +196,47 @@ if uses_files:
     assert cloned == sent == list(range(800))
 
 # %%
+# Large batches pay for new pages
+# -------------------------------
+# A batch of images is few tensors, but each is new shared memory, which the system
+# must supply page by page and then take back. A ``collate_fn`` can instead stack into
+# *slots* that are shared once. A worker may be ``prefetch_factor`` batches ahead of the
+# one in your hands, so it needs that many slots and one more.
+
+
+class IntoSlots:
+    def __init__(self, shape, workers, prefetch_factor=2):
+        self.slots = torch.empty(workers, prefetch_factor + 1, *shape).share_memory_()
+        self.turn = 0
+
+    def __call__(self, images):
+        own = self.slots[torch.utils.data.get_worker_info().id]
+        self.turn += 1
+        return torch.stack(images, out=own[self.turn % len(own), : len(images)])
+
+
+pictures = [torch.tensor(float(i)).expand(3, 224, 224) for i in range(8)] * 24
+into_slots, times = IntoSlots((8, 3, 224, 224), workers=1), {}
+for name, collate_fn in {"new memory": None, "reused slots": into_slots}.items():
+    loader = DataLoader(pictures, 8, num_workers=1, collate_fn=collate_fn)
+    run = loaderlab.trace(loader, step=torch.sum)
+    times[name] = 1000 * statistics.median(
+        b.step_end - b.wait_start for b in run.batches
+    )
+plots.bars(times, title="What does a batch of 8 images cost?", unit="ms a batch")
+
+# %%
+# The price is that a batch is yours only until you ask for the next. Copy what you
+# keep, and wait for a ``non_blocking`` copy to end. The count of slots also relies on
+# ``in_order=True``. Reach for this last, when the trip is your largest cost.
+
+numbers = list(torch.arange(6.0))
+loader = DataLoader(numbers, num_workers=1, collate_fn=IntoSlots((1,), workers=1))
+
+assert [float(batch) for batch in loader] == [0, 1, 2, 3, 4, 5]
+assert [float(batch) for batch in list(loader)] == [3, 4, 5, 3, 4, 5]  # overwritten
+
+# %%
 # One call for the batch: ``__getitems__``
 # ----------------------------------------
 # The last cost comes first: the loader calls ``dataset[i]`` for each sample. If the
@@ -252,7 +293,7 @@ for one, other in zip(by_sample, by_batch, strict=True):
     assert torch.equal(one[0], other[0]) and torch.equal(one[1], other[1])
 
 # %%
-# Compare these bars with the trip above, minding the units. If making a batch costs
+# Compare these bars with the trip of 64 KiB above, minding the units. If making a batch costs
 # less than sending it, workers can only lose, and ``num_workers=0`` is the setting.
 #
 # What to remember

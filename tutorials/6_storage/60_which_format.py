@@ -13,6 +13,7 @@ of these at a price. We put the same photos through eight of them, and end with 
 # Each format stores 256 real photos and gives them back shuffled, in batches of 32,
 # cut to their central 224 x 224 pixels. Each sample carries its number, so ``measure``
 # can check that an epoch holds every photo once, with exactly the right pixels.
+# torchvision has deprecated its decoder in favour of TorchCodec's; any decoder will do.
 
 import atexit
 import tempfile
