@@ -68,3 +68,10 @@ def test_a_wheel_and_a_git_url_give_the_same_working_package(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(target)}
     run(sys.executable, "-c", USE, target, cwd=tmp_path, env=env)
     run(target / "bin" / "loaderlab", "--help", cwd=tmp_path, env=env)
+
+
+def test_the_readmes_example(capsys):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    exec(readme.partition("```python\n")[2].partition("```")[0], {})
+    out = capsys.readouterr().out
+    assert "collate-error" in out and "largest cost" in out

@@ -14,7 +14,6 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -190,7 +189,7 @@ if __name__ == "__main__":
 """
 
 # %%
-# Run it twice, side by side: as it stands, and with the guard taken out.
+# Run it twice: as it stands, and with the guard taken out.
 
 
 def run_project(script):
@@ -202,8 +201,7 @@ def run_project(script):
 
 
 no_guard = train.replace('__name__ == "__main__"', "True")
-with ThreadPoolExecutor() as threads:
-    guarded, unguarded = threads.map(run_project, [train, no_guard])
+guarded, unguarded = run_project(train), run_project(no_guard)
 
 error = unguarded.stderr[unguarded.stderr.index("\nRuntimeError") :].split("\n\n")[0]
 print("With the guard:", guarded.stdout)

@@ -319,7 +319,8 @@ assert max(disk["WebDataset"], disk["ArrayRecord"]) < 1.5 * disk["Folder of file
 # Now all eight, from a longer run that was **recorded** on the machine named below;
 # :doc:`/benchmarks` gives its method. Compare rows within one table only. The first
 # epoch includes starting the workers and, for FFCV, compiling. Memory is that of all
-# the loader's processes: each spawned worker holds its own copy of torch.
+# the loader's processes: each spawned worker holds its own copy of torch. That page
+# also races the ``DataLoader`` against Grain, SPDL, torchdata's nodes and FFCV.
 
 from loaderlab.recorded import read_recorded
 
