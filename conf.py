@@ -35,6 +35,7 @@ html_theme = "furo"
 html_static_path = ["source/_static"]
 html_css_files = ["course.css"]
 html_show_sourcelink = html_copy_source = False
+html_show_search_summary = False  # it fetches pages, which a site opened from disk may not
 html_theme_options = {"top_of_page_buttons": []}
 
 copybutton_selector = "div:not(.sphx-glr-script-out) > div.highlight > pre"

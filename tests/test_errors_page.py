@@ -173,6 +173,16 @@ def open_files():
 
 
 @provokes
+def too_many_fds():
+    code = (
+        "import torch; rows = [torch.ones(1) for _ in range(300)]; "
+        "options = {'num_workers': 1, 'multiprocessing_context': 'forkserver'}; "
+        "list(torch.utils.data.DataLoader(rows, **options))"
+    )
+    subprocess.run([sys.executable, "-c", code])
+
+
+@provokes
 def shared_zip():
     with zipfile.ZipFile("data.zip", "w") as archive:
         for name in "ab":

@@ -88,6 +88,17 @@ def test_a_class_that_a_spawned_worker_could_not_import(tmp_path, as_file):
     assert said(tmp_path, body, as_file=as_file) == [CLEAN if as_file else advice, advice]
 
 
+@needs_fork
+def test_a_dataset_of_many_tensors(tmp_path):
+    body = """
+        rows = [torch.ones(2) * i for i in range(300)]
+        for method in ("spawn", "forkserver"):
+            say(DataLoader(rows, 4, num_workers=2, multiprocessing_context=method))
+    """
+    spawned, served = said(tmp_path, body)
+    assert spawned == CLEAN and served[0] == ["not-spawn-safe"]
+
+
 @case(advice="not-spawn-safe", says="dataset.get cannot be pickled")
 def test_lambda():
     return load(Rows(lambda index: index), workers=2)

@@ -72,6 +72,8 @@ def as_notebook(lesson, method, seconds=SECONDS):
     notebook["cells"].append({**code_cell(EPILOGUE), "id": "epilogue", "metadata": {}})
     env = _environment(method, seconds)
     del env["MPLBACKEND"]  # the kernel's own draws inline
+    # Jupyter ends a kernel with a signal, so Python's tracker frees the locks that it still held.
+    env["PYTHONWARNINGS"] = "ignore:resource_tracker:UserWarning"
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "lesson.ipynb")
         path.write_text(json.dumps(notebook), encoding="utf-8")

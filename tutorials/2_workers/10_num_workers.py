@@ -139,7 +139,7 @@ assert any(batch.fetch_start < batch.wait_start for batch in run_helped.batches)
 # --------------------------------------------
 # That depends on what a sample costs. Here are three kinds of dataset: one that waits
 # (simulated, as above), one that decodes and resizes real JPEG photos, and one whose
-# tiny samples are in memory already.
+# tiny samples are made in memory.
 
 import io
 
@@ -164,7 +164,7 @@ class Photos:
 workloads = {
     "waiting for storage": ToyDataset(320, delay=0.002),
     "decoding photos": Photos([photo.jpeg for photo in make_photos(20)] * 20),
-    "tiny, in memory": list(ToyDataset(1600)),
+    "tiny, in memory": ToyDataset(1600),
 }
 
 # %%

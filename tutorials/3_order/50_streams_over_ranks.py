@@ -131,7 +131,7 @@ with expect_error(RuntimeError) as caught:
     run_ranks(train_to_the_end)
 
 assert [len(batches) for batches in sharded] == [6, 4]
-assert "Rank 0 raised" in caught.message and "backward()" in caught.message
+assert "Rank 0 raised" in caught.message and "backward" in caught.message
 assert "Rank 1 raised" not in caught.message
 
 # %%

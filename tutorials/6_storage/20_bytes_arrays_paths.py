@@ -16,7 +16,6 @@ and paths break when the data moves.
 # dict whose values are bytes, integers or floats, so an array goes in as its bytes and
 # its shape.
 
-import atexit
 import tempfile
 import time
 from pathlib import Path
@@ -39,7 +38,6 @@ from tfrecord.tools.tfrecord2idx import create_index
 from tfrecord.torch import TFRecordDataset
 
 folder = tempfile.TemporaryDirectory()
-atexit.register(folder.cleanup)
 root = Path(folder.name)
 home = root / "home"
 files = write_photos(home / "photos", 100)
@@ -370,4 +368,5 @@ assert round((home / "floats.tfrecord").stat().st_size / 1000 / size["arrays"]) 
 labels = [version.dataset_info.features["label"] for version in (old, new)]
 assert [label.str2int("rocket") for label in labels] == [4, 3]
 
+folder.cleanup()
 plots.show()

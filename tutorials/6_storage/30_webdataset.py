@@ -15,7 +15,6 @@ and shuffling all have to work with whole shards.
 # *key*: ``1.jpg`` and ``1.txt``. We write 24 real photos and their captions, six to a
 # shard. The JPEG bytes go in as they are.
 
-import atexit
 import subprocess
 import tempfile
 from pathlib import Path
@@ -32,7 +31,6 @@ import webdataset as wds
 from torch.utils.data import DataLoader, get_worker_info
 
 folder = tempfile.TemporaryDirectory()
-atexit.register(folder.cleanup)
 root = Path(folder.name)
 
 
@@ -319,4 +317,5 @@ import tarfile
 with serving() as (host, requests), expect_error((OSError, tarfile.ReadError)):
     from_shard(host, "missing.tar")
 
+folder.cleanup()
 plots.show()

@@ -14,7 +14,6 @@ give it a cache, and never let a forked worker use it.
 # Our 3-d image is **generated**, and small enough to check against: 60 bright balls in
 # noise. Its labels say, for each *voxel* (a 3-d pixel), which ball it belongs to.
 
-import atexit
 import tempfile
 from pathlib import Path
 
@@ -32,7 +31,6 @@ loaderlab.setup()
 import tensorstore as ts
 
 folder = tempfile.TemporaryDirectory()
-atexit.register(folder.cleanup)
 root = Path(folder.name)
 
 rng = np.random.default_rng(0)
@@ -310,4 +308,5 @@ class OpensInTheWorker(Patches):
 
 crash(OpensInTheWorker(stores["volume", "zarr3"]))
 
+folder.cleanup()
 plots.show()

@@ -15,7 +15,6 @@ of these at a price. We put the same photos through eight of them, and end with 
 # can check that an epoch holds every photo once, with exactly the right pixels.
 # torchvision has deprecated its decoder in favour of TorchCodec's; any decoder will do.
 
-import atexit
 import tempfile
 import time
 from pathlib import Path
@@ -34,7 +33,6 @@ loaderlab.setup()
 
 WORKERS = 2
 folder = tempfile.TemporaryDirectory()
-atexit.register(folder.cleanup)
 jpegs = [photo.jpeg for photo in make_photos(256, sides=(256, 256))]
 results = {}
 
@@ -391,4 +389,5 @@ ceiling = {
 print_table(["Format", "Samples/s at most"], ceiling.items())
 assert ceiling["Folder of files"] > 5 * ceiling["TensorStore"]
 
+folder.cleanup()
 plots.show()

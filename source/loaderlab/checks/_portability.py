@@ -35,6 +35,11 @@ def __getitem__(self, index):
 
 def __getstate__(self):
     return {**vars(self), "file": None}"""
+_FEW_TENSORS = """\
+from loaderlab.storage import SharedList
+
+self.items = SharedList(items)  # or one large tensor, or numpy arrays"""
+_MOST_FILES = 250  # A fork server refuses more, and each tensor is handed over as one.
 
 
 @dataclass(frozen=True)
@@ -127,6 +132,12 @@ def examine(loader: Any, settings: Settings) -> Portability:
             is_code = any(word in str(error) for word in ("<lambda>", "<locals>", "__main__"))
             problem = f"{culprit} cannot be pickled: {explain(error)}"
             return Portability(problem, _IN_A_MODULE if is_code else _OPEN_LATER, [])
+        tensors = (each for each in trial.aside if isinstance(each, torch.Tensor))
+        if settings.method == "forkserver" and settings.shares_by_descriptor:
+            dense = (each for each in tensors if each.layout == torch.strided and each.numel())
+            if (count := len({each.untyped_storage().data_ptr() for each in dense})) > _MOST_FILES:
+                problem = f"{part} holds {count:,} separate tensors, too many for a fork server"
+                return Portability(problem, _FEW_TENSORS, [])
         named = {id(each): each for each in trial.named}.values()
         for each in named:
             if where := _out_of_reach(each, settings):

@@ -22,6 +22,8 @@ import torch
 _LruCached = type(functools.lru_cache(len))
 _DEFINITIONS = (type, types.FunctionType, _LruCached)
 _THREAD_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+# Each tensor that is shared takes a file, and a fork server passes few. The rest go as copies.
+_MOST_SHARED = 64
 
 
 class _Sender(cloudpickle.Pickler):
@@ -33,6 +35,7 @@ class _Sender(cloudpickle.Pickler):
         self.by_value = by_value
         self.reducers = ForkingPickler(io.BytesIO()).dispatch_table
         self.in_main: dict[str, Any] = {}
+        self.tensors = 0
 
     def send(self, obj: Any) -> bytes:
         self.dump(obj)
@@ -59,6 +62,12 @@ class _Sender(cloudpickle.Pickler):
         return self.reduce_shared(obj)
 
     def reduce_shared(self, obj: Any) -> Any:
+        if issubclass(type(obj), torch.Tensor) and not obj.is_shared():
+            self.tensors += 1
+            if self.tensors > _MOST_SHARED:
+                return obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if type(obj) is torch.storage.TypedStorage and self.tensors > _MOST_SHARED:
+            return obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         reducer = self.reducers.get(type(obj))
         return reducer(obj) if reducer and not callable(obj) else NotImplemented
 
