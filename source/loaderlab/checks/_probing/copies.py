@@ -62,12 +62,10 @@ class _Sender(cloudpickle.Pickler):
         return self.reduce_shared(obj)
 
     def reduce_shared(self, obj: Any) -> Any:
-        if issubclass(type(obj), torch.Tensor) and not obj.is_shared():
+        if issubclass(type(obj), (torch.Tensor, torch.TypedStorage)) and not obj.is_shared():
             self.tensors += 1
             if self.tensors > _MOST_SHARED:
                 return obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        if type(obj) is torch.storage.TypedStorage and self.tensors > _MOST_SHARED:
-            return obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         reducer = self.reducers.get(type(obj))
         return reducer(obj) if reducer and not callable(obj) else NotImplemented
 
