@@ -6,6 +6,7 @@ import os
 import random
 import tempfile
 import time
+import types
 
 import numpy as np
 import psutil
@@ -14,6 +15,7 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from loaderlab import check, watch
+from loaderlab.checks._order import _make_up
 from tests.checks.helpers import AMPLE, Rows, Stream, codes, load, needs_fork, skipped_codes
 
 pytestmark = needs_fork
@@ -170,3 +172,11 @@ def test_progress_shows_on_a_long_run_and_the_dataset_is_silent(capfd):
     out, errors = capfd.readouterr()
     assert out == "" and "from the dataset" not in errors
     assert "loaderlab.check: " in errors and "of about 4" in errors
+
+
+def test_more_seconds_read_more_of_a_large_dataset():
+    def planned(seconds):
+        settings = types.SimpleNamespace(seconds=seconds)
+        return sum(map(len, _make_up(None, None, 10**8, False, settings).batches))
+
+    assert planned(20) == 2 * planned(10)

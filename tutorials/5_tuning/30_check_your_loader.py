@@ -231,8 +231,8 @@ with expect_error(AssertionError) as caught:
 assert "mutated-data" in caught.message
 
 # %%
-# From a shell, ``loaderlab check train.py:loader`` does the same. :doc:`/checking`
-# lists its options, every code, and what the check cannot see.
+# From a shell, ``loaderlab check train.py:loader`` does the same. See :doc:`/checking`
+# for its options, every code, and what the check cannot see.
 #
 # What to remember
 # ----------------

@@ -93,12 +93,12 @@ def _sample(probe: Probe, settings: Settings) -> None:
     if size is not None and size > LARGE:
         probe.send("large", True)
         if type(inner) in (*_STOCK, WeightedRandomSampler) and len(inner) > LARGE / 10:
-            probe.send("plan", _make_up(top, inner, size, probe.batched))
+            probe.send("plan", _make_up(top, inner, size, probe.batched, settings))
             _same_order.check(probe, settings, samplers, None, size)
             _coverage.check_ranks(probe, settings, samplers, size)
             return
         if size > 5 * LARGE and not _starts_cheaply(top):
-            probe.send("plan", _make_up(top, None, size, probe.batched))
+            probe.send("plan", _make_up(top, None, size, probe.batched, settings))
             probe.skip(_CODES, f"the sampler lists too many of the {size:,} rows at once.")
             return
 
@@ -188,7 +188,7 @@ def _add_unseen(
     return batches
 
 
-def _make_up(top: Any, inner: Any, size: int, batched: bool) -> Plan:
+def _make_up(top: Any, inner: Any, size: int, batched: bool, settings: Settings) -> Plan:
     """Keys from all over a large dataset, batched as the loader would."""
     pool: Any = range(size)
     if type(inner) is SubsetRandomSampler:
@@ -198,7 +198,8 @@ def _make_up(top: Any, inner: Any, size: int, batched: bool) -> Plan:
     elif isinstance(getattr(inner, "data_source", None), Sized):
         pool = range(len(inner.data_source))
     length = top.batch_size if type(top) is BatchSampler else 1
-    keys = [int(key) for key in spread(pool, length * math.ceil(100_000 / length))]
+    count = length * math.ceil(min(20_000 * settings.seconds, 10 * LARGE) / length)
+    keys = [int(key) for key in spread(pool, count)]
     batches: list[Any] = [keys[i : i + length] for i in range(0, len(keys), length)]
     if not batched and type(top) is BatchSampler:
         batches = [[batch] for batch in batches]

@@ -10,7 +10,7 @@ from loaderlab.checks._order import Plan
 from loaderlab.checks._probing import generators
 from loaderlab.checks._probing.probe import Probe, explain, label
 from loaderlab.checks._probing.samples import digest, digests, listed, plain, spread
-from loaderlab.checks._probing.sessions import OUT_OF_TIME, Outcome, Sessions
+from loaderlab.checks._probing.sessions import Outcome, Sessions
 from loaderlab.checks._settings import Settings
 
 CODES = "sample-error collate-error stalled inconsistent-samples"
@@ -159,7 +159,10 @@ class Reading:
         planned = sum(map(len, self._plan.batches))
         if self._waiting or size is None or planned < size:
             part = f"only {read.samples:,}{f' of {size:,}' if size else ''} samples were read"
-            sessions.skip(CODES, f"{part} before {'the errors.' if read.errors else OUT_OF_TIME}")
+            why = (
+                " before the errors." if read.errors else ". Pass a larger `seconds` to read more."
+            )
+            sessions.skip(CODES, part + why)
 
 
 def _interleave(batches: list[list[Any]]) -> list[list[Any]]:
