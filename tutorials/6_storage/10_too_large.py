@@ -286,7 +286,7 @@ assert len(list(partly)) == len(pages)
 # - Store what is slow and fixed; keep what is random in ``transform``.
 # - A new size or new annotations need a new build; a new augmentation does not.
 #
-# :doc:`/storing` is the manual for both classes. Next: should the files hold arrays at
+# See :doc:`/storing` for more on both classes. Next: should the files hold arrays at
 # all? :doc:`/lessons/6_storage/20_bytes_arrays_paths`.
 #
 # Exercises

@@ -89,7 +89,8 @@ def assert_no_children() -> None:
     for child in me.children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
             # A fork server's workers have its command line, but another parent.
-            service = child.ppid() == me.pid and any(s in _describe(child) for s in _SERVICES)
+            command = " ".join(child.cmdline())
+            service = child.ppid() == me.pid and any(s in command for s in _SERVICES)
             if not service and child.status() != psutil.STATUS_ZOMBIE:
                 alive.append(child)
     if alive:
