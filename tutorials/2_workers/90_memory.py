@@ -226,8 +226,8 @@ if LINUX:
 
 # %%
 # This memory does not grow over an epoch, but it has an allowance of its own, which is
-# small in a container unless you raise it (Docker's ``--shm-size``). See :doc:`/errors` for
-# the message that you get when it runs out.
+# small in a container unless you raise it (Docker's ``--shm-size``). See :doc:`/errors`
+# for the message that you get when it runs out.
 #
 # What to remember
 # ----------------

@@ -168,6 +168,8 @@ def end(processes: list[psutil.Process]) -> None:
 def leave() -> NoReturn:
     """End this process and all under it, freeing named semaphores but running no exit handler."""
     try:
+        # Or a second call, from the handler, could exit with a semaphore half freed.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         children = psutil.Process().children(recursive=True)
         end([child for child in children if not _is_tracker(child)])
         for key, finalizer in list(vars(multiprocessing.util)["_finalizer_registry"].items()):
