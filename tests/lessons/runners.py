@@ -69,7 +69,9 @@ def as_script(lesson, method, seconds=SECONDS):
 
 def as_notebook(lesson, method, seconds=SECONDS):
     notebook = to_notebook(lesson, link_lessons=True)
-    notebook["cells"].append({**code_cell(EPILOGUE), "id": "epilogue", "metadata": {}})
+    # A kernel that shuts down now and then logs an error of its own.
+    last = f"{EPILOGUE}import logging\nlogging.disable()\n"
+    notebook["cells"].append({**code_cell(last), "id": "epilogue", "metadata": {}})
     env = _environment(method, seconds)
     del env["MPLBACKEND"]  # the kernel's own draws inline
     # Jupyter ends a kernel with a signal, so Python's tracker frees the locks that it still held.
