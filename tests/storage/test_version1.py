@@ -1,7 +1,11 @@
 """``version1/`` was written by release 0.1.0. Never write it again: every release must open it."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from loaderlab.storage import DataSaver, WaldoDataset
@@ -36,3 +40,12 @@ def test_the_writer_still_writes_version_1(tmp_path):
         saver.write_index()
     written, stored = ({p.name: p.read_bytes() for p in d.iterdir()} for d in (tmp_path, SAMPLE))
     assert written == stored
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere file names ignore the locale")
+def test_a_locale_that_cannot_spell_a_name_gets_the_fix():
+    env = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    code = "from loaderlab.storage import WaldoDataset; WaldoDataset('version1')"
+    command, folder = [sys.executable, "-c", code], os.path.dirname(__file__)
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    assert "index.txt, line" in done.stderr and "PYTHONUTF8=1" in done.stderr

@@ -33,6 +33,10 @@ def fault(name: str, *, windows: bool = os.name == "nt") -> str | None:
         return "it begins or ends with a space or an invisible character"
     if len(name.encode()) > _LONGEST:
         return f"it is longer than {_LONGEST} bytes in UTF-8"
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError as error:
+        return f"this Python encodes file names as {error.encoding} (run it with PYTHONUTF8=1)"
     if windows and (found := _NOT_ON_WINDOWS.search(name)):
         return f"it contains {found[0]!r}, which Windows forbids"
     if windows and _DEVICE.match(name):
