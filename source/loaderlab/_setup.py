@@ -23,6 +23,7 @@ from typing import Any
 import cloudpickle
 
 _LruCached = type(functools.lru_cache(len))
+_DEFINITIONS = (type, types.FunctionType, _LruCached)  # what a pickle holds by name
 _SWITCH = "__loaderlab_sends_definitions__"
 
 
@@ -71,7 +72,7 @@ def _reduce_process(process: BaseProcess) -> Any:
     named: dict[str, object] = {}
 
     def note(obj: Any) -> None:
-        if isinstance(obj, (type, types.FunctionType, _LruCached)) and obj.__module__ == "__main__":
+        if isinstance(obj, _DEFINITIONS) and obj.__module__ == "__main__":
             name = obj.__qualname__.partition(".")[0]
             if name in main:
                 named[name] = main[name]

@@ -3,11 +3,9 @@
 import ast
 import contextlib
 import ctypes
-import functools
 import io
 import pickle
 import sys
-import types
 from dataclasses import dataclass
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -16,12 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderlab._setup import _SWITCH
+from loaderlab._setup import _DEFINITIONS, _SWITCH
 from loaderlab.checks._probing.probe import Note, explain
 from loaderlab.checks._probing.walk import Walk, is_users
 from loaderlab.checks._settings import Settings
 
-_DEFINITIONS = (type, types.FunctionType, type(functools.lru_cache(len)))
 _IN_A_MODULE = """\
 # my_data.py: define it at the top level of a module, with def or class
 def collate(samples): ...

@@ -11,7 +11,6 @@ import os
 import pickle
 import sys
 import threading
-import types
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -19,8 +18,8 @@ import cloudpickle
 import numpy as np
 import torch
 
-_LruCached = type(functools.lru_cache(len))
-_DEFINITIONS = (type, types.FunctionType, _LruCached)
+from loaderlab._setup import _DEFINITIONS, _cache_again, _LruCached
+
 _THREAD_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 # Each tensor that is shared takes a file, and a fork server passes few. The rest go as copies.
 _MOST_SHARED = 64
@@ -121,10 +120,6 @@ class Parcel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load, (_Sender(self.by_value).send(self.call),)
-
-
-def _cache_again(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
 
 
 def _open_again(name: str, mode: str, encoding: str | None, offset: int) -> Any:
