@@ -50,8 +50,9 @@ assert loader.collate_fn is default_collate
 # What does ``default_collate`` do to each type?
 # ----------------------------------------------
 # It looks at the type of the *first* sample. Numbers, arrays and tensors become one
-# tensor. A container keeps its form, and each of its fields is collated by the same
-# rules. Here are two samples of each type, and the batch that they give.
+# tensor. A container keeps its form, except that a plain tuple becomes a list, and each
+# of its fields is collated by the same rules. Here are two samples of each type, and
+# the batch that they give.
 
 Point = namedtuple("Point", "x y")
 

@@ -210,9 +210,10 @@ assert helped[0]["tokens"].is_shared() and not alone[0]["tokens"].is_shared()
 # - **Tiny samples** leave almost nothing to take over. Where sending a batch costs more
 #   than making it, workers lose, and ``num_workers=0`` is the right setting.
 #
-# One worker cannot make batches faster than the main process could. Its gain is the
-# overlap with the training step, which this sweep left out. So choose the number in
-# your real loop: raise it until the loop stops waiting, and no further.
+# One worker cannot make batches faster than the main process could; on a busy machine,
+# these short runs can put it ahead by chance. Its real gain is the overlap with the
+# training step, which this sweep left out. So choose the number in your real loop:
+# raise it until the loop stops waiting, and no further.
 #
 # The mistake: expecting the dataset to remember
 # ----------------------------------------------

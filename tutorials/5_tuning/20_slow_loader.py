@@ -11,13 +11,14 @@ goes to one of five things, and each has its own remedy.
 # First, the ceiling
 # ------------------
 # Our job is a small network on thumbnails of large JPEG photos. Nothing in this lesson
-# sleeps; every cost is real work. Steps on one cached batch give the ceiling. On a GPU,
-# end the step with ``torch.accelerator.synchronize()``, or you time only its launch.
+# sleeps; every cost is real work. The quickest step on a cached batch gives the
+# ceiling. On a GPU, end the step with ``torch.accelerator.synchronize()``, or you time
+# only its launch.
 
 import gc
 import io
 import os
-import time
+import timeit
 
 import numpy as np
 import torch
@@ -60,11 +61,8 @@ def make_step(layer, width):
 
 loader = DataLoader(Thumbnails(make_photos(12, sides=(700, 900)) * 6), batch_size=12)
 step, cached = make_step(nn.Conv2d(3, 16, 3), 16), next(iter(loader))
-step(cached)  # the first call is always slow
-start = time.perf_counter()
-for _ in range(10):
-    step(cached)
-print(f"ceiling: {10 * 12 / (time.perf_counter() - start):,.0f} samples/s")
+best = min(timeit.repeat(lambda: step(cached), number=1, repeat=50))
+print(f"ceiling: {12 / best:,.0f} samples/s")
 
 # %%
 # Then, the timeline
@@ -242,7 +240,8 @@ plots.decisions(
 # Answers
 # -------
 
-# 1. Only the steps would be left.
+# 1. Only the steps would be left. Expect less than the ceiling: that was the quickest
+# step of many, and this is their mean.
 print(f"{len(loader.dataset) / summary.costs['step']:,.0f} samples/s")
 assert len(loader.dataset) / summary.costs["step"] > summary.samples_per_second
 
