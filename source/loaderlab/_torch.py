@@ -7,6 +7,7 @@ that turns one list of indices into one batch.
 
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, UntypedStorage
@@ -59,25 +60,55 @@ def hooked_class(
     """
 
     def get_iterator(self: Any) -> Any:
-        init = self.worker_init_fn
-        self.worker_init_fn = _HookInWorker(hook, init)
-        try:
-            iterator = cls._get_iterator(self)
-        finally:
-            self.worker_init_fn = init
-        if self.num_workers == 0:
-            _hook_fetcher(iterator._dataset_fetcher, hook)  # type: ignore[attr-defined]
-        next_data = _weakly(iterator._next_data)
-        vars(iterator)["_next_data"] = lambda: receive(next_data())
+        iterator = hooked_iterator(self, lambda: cls._get_iterator(self), hook, receive)
         on_iterator(iterator)
         return iterator
 
     return type(cls.__name__, (cls,), {"_get_iterator": get_iterator})
 
 
+def hooked_iterator(
+    loader: DataLoader, make: Callable[[], Any], hook: FetchHook, receive: Fetch
+) -> Any:
+    """The iterator ``make()``, fetching through ``hook`` and delivering through ``receive``.
+
+    ``make`` is the ``_get_iterator`` of ``loader``, which may itself call this function.
+    ``hook`` runs wherever batches are made, so it must pickle. ``receive`` runs in the main
+    process: it gets what the hooked fetch returned, and must return what that fetch was given.
+    """
+    # Through vars(), because Lightning records assignments and repeats them on its own copy.
+    init = loader.worker_init_fn
+    vars(loader)["worker_init_fn"] = _HookInWorker(hook, init)
+    try:
+        iterator = make()
+    finally:
+        vars(loader)["worker_init_fn"] = init
+    if "_receivers" not in vars(iterator):
+        receivers: list[Fetch] = []
+        next_data = _weakly(iterator._next_data)
+
+        def next_received() -> Any:
+            data = next_data()
+            for each in receivers:
+                data = each(data)
+            return data
+
+        vars(iterator).update(_next_data=next_received, _receivers=receivers)
+    # The hook that is put on last wraps the batch last, so its receiver comes first. In a
+    # worker that is the hook of the innermost call, and here it is that of the outermost.
+    if loader.num_workers == 0:
+        _hook_fetcher(iterator._dataset_fetcher, hook)
+        iterator._receivers.insert(0, receive)
+    else:
+        iterator._receivers.append(receive)
+    return iterator
+
+
 def _weakly(method: Callable[..., Any]) -> Callable[..., Any]:
     """``method`` without a reference cycle, which would keep workers alive until a collection."""
-    function, owner = method.__func__, weakref.ref(method.__self__)  # type: ignore[attr-defined]
+    if not isinstance(method, MethodType):
+        return method
+    function, owner = method.__func__, weakref.ref(method.__self__)
     return lambda *args: function(owner(), *args)
 
 
@@ -92,6 +123,8 @@ class _HookInWorker:
         self.hook, self.init = hook, init
 
     def __call__(self, worker: int) -> None:
+        if self.init is not None:
+            self.init(worker)  # first, because it may be another of these
         create, info = _DatasetKind.create_fetcher, get_worker_info()
 
         def create_hooked(kind: int, dataset: Any, *args: Any) -> Any:
@@ -100,6 +133,4 @@ class _HookInWorker:
                 _hook_fetcher(fetcher, self.hook)
             return fetcher
 
-        if self.init is not None:
-            self.init(worker)
         _DatasetKind.create_fetcher = staticmethod(create_hooked)  # type: ignore[method-assign]

@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import numbers
 import threading
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -42,6 +43,13 @@ def check(
         ['collate-error']
     """
     _validate(loader, training, seconds, against)
+    return examine(loader, training=training, seconds=seconds, against=against)
+
+
+def examine(
+    loader: DataLoader, *, training: bool, seconds: float, against: Any, **changes: Any
+) -> Report:
+    """``check`` without its test of the arguments. ``changes`` replace fields of Settings."""
     plain, run, own_iterator = _idle_copy(loader)
     if against is not None:
         against = _idle_copy(against if isinstance(against, DataLoader) else DataLoader(against))[0]
@@ -68,6 +76,7 @@ def check(
         watched=None if run is None else _watched_keys(run),
         **{name: getattr(plain, name) for name in _SAME_NAME},
     )
+    settings = replace(settings, **changes)
     return _runner.account(launch.launch(_runner.run_rules, (plain, against), settings), settings)
 
 
