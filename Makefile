@@ -4,9 +4,13 @@ PIP := $(BIN)/python -m pip install --quiet
 # Lessons to test, and benchmarks to run; all of them by default.
 LESSONS ?=
 BENCH ?= $(basename $(notdir $(wildcard benchmarks/[a-z]*.py)))
-export LESSONS
+# For test-platforms: the environments to run, pytest's arguments, and where to build.
+PLATFORMS ?=
+TESTS ?=
+PLATFORMS_FOLDER ?= .venv-platforms
+export LESSONS TESTS
 
-.PHONY: site lab notebooks storage test test-quick test-all lint bench clean
+.PHONY: site lab notebooks storage test test-quick test-all test-platforms lint bench clean
 
 site: .venv/storage.done
 	$(BIN)/python -m sphinx -W -c . source _build/html
@@ -35,6 +39,11 @@ test-quick: .venv/storage.done .venv/test.done
 
 test-all: .venv/storage.done .venv/test.done
 	$(BIN)/python -m pytest tests/test_tutorials.py --all-combinations --lessons "$$LESSONS"
+
+# Other Pythons and torch releases, an imitation of macOS, and Windows builds under Wine.
+test-platforms:
+	$(PYTHON) -m tests.platforms --folder "$(PLATFORMS_FOLDER)" --only "$(PLATFORMS)" \
+		--tests="$$TESTS" --lessons="$$LESSONS"
 
 lint: .venv/test.done node_modules/.package-lock.json
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 os.environ["MPLBACKEND"] = "agg"
 os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -19,6 +20,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run each lesson as script, notebook and site, under every start method",
     )
+    parser.addoption("--way", help="run each lesson in one way only, such as script-spawn")
     parser.addoption(
         "--lessons",
         default="",

@@ -15,6 +15,8 @@ def pytest_generate_tests(metafunc):
     ways = [("site", runners.CHEAPEST), ("notebook", runners.PORTABLE)]
     if metafunc.config.getoption("all_combinations"):
         ways = itertools.product(["script", "notebook", "site"], runners.METHODS)
+    if way := metafunc.config.getoption("way"):
+        ways = [way.split("-")]
     lessons = runners.select(metafunc.config.getoption("lessons"))
     cases = [
         pytest.param(
