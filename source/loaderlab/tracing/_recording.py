@@ -13,8 +13,8 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from loaderlab._torch import copy_loader, hooked_class, stop_workers
-from loaderlab.tracing._records import Batch, Epoch, Run
-from loaderlab.tracing._stamps import Stamp, Stamped, Stamper
+from loaderlab.tracing._records import Epoch, Run
+from loaderlab.tracing._stamps import Stamp, Stamped, Stamper, to_batch
 
 
 def trace(
@@ -154,13 +154,10 @@ class _Recorder:
 
     def snapshot(self) -> Run:
         zero = self.passes[0].start if self.passes else 0.0
-        batches = []
-        for each in self.deliveries:
-            indices, worker, pid, size, *made, arrived, pin_end = each.stamp
-            moments = (*made, each.wait_start, each.received, each.step_end, arrived, pin_end)
-            times: list[Any] = [None if t is None else t - zero for t in moments]
-            listed = None if indices is None else list(indices)
-            batches.append(Batch(each.epoch, listed, worker, pid, size, *times))
+        batches = [
+            to_batch(each.stamp, each.epoch, each.wait_start, each.received, each.step_end, zero)
+            for each in self.deliveries
+        ]
         return Run(batches, [Epoch(p.start - zero, p.end - zero, p.finished) for p in self.passes])
 
 

@@ -1,9 +1,14 @@
 """The record of a run. Times are seconds since its first ``iter(loader)``."""
 
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from loaderlab.tracing import _chrome
 from loaderlab.tracing._costs import split_time
+from loaderlab.tracing._hotspots import Hotspot, rank
+from loaderlab.tracing._usage import Usage
+from loaderlab.tracing._workers import suggest
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,7 +26,8 @@ class Batch:
         indices: What the dataset was asked for; ``None`` for an iterable dataset.
         worker: The id of the worker that made it; ``None`` in the main process.
         pid: The process that made it.
-        size: The number of samples.
+        size: The number of samples. With ``batch_size=None`` it is 1, unless the sampler gives
+            lists of indices, because an item may be one sample or a whole batch.
         fetch_start: The dataset was asked for the first sample.
         collate_start: The last sample was there, and ``collate_fn`` was called.
         collate_end: ``collate_fn`` returned.
@@ -45,6 +51,11 @@ class Batch:
     step_end: float
     arrived: float | None = None
     pin_end: float | None = None
+    # These hold only what JSON can, so that a run can be rebuilt from a file.
+    _counted: bool = field(default=True, repr=False, compare=False)  # whether `size` is samples
+    _usage: Usage | None = field(default=None, repr=False, compare=False)
+    # Seconds by phase and name; None if the batch was not profiled.
+    _profile: dict[str, dict[str, float]] | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,7 @@ class Epoch:
     start: float
     end: float
     finished: bool
+    _cycled: bool = field(default=False, repr=False)  # whether itertools.cycle consumed it
 
 
 @dataclass(frozen=True)
@@ -68,7 +80,8 @@ class Summary:
 
     Attributes:
         seconds: The length of all epochs, without any time between them.
-        samples_per_second: Samples received over those seconds.
+        samples_per_second: Samples received over those seconds. Where ``batch_size=None`` hides
+            the number of samples, it counts batches, and the printed summary says so.
         time_to_first_batch: Seconds from ``iter(loader)``; ``None`` if no batch came.
         waiting_share: The share of the time, 0 to 1, that the loop spent outside its step.
         costs: The loop's seconds, by what it was doing or waiting for; they add up to
@@ -77,6 +90,9 @@ class Summary:
             the trip from a worker, pinning included. ``"other"`` is the loader's own work when
             there are no workers, such as sampling. ``"step"`` is the body of the loop.
         largest_cost: The key of the largest of these; ``None`` if no batch came.
+        suggested_workers: The smallest ``num_workers`` that should be about as fast as any, for
+            this step and the CPUs that the process may use; ``None`` if no batch came. It is an
+            estimate that assumes that the storage can serve more readers, so measure again.
     """
 
     seconds: float
@@ -85,6 +101,10 @@ class Summary:
     waiting_share: float
     costs: dict[str, float]
     largest_cost: str | None
+    suggested_workers: int | None = None
+    _why: str = field(default="", compare=False)
+    _hotspot: Hotspot | None = field(default=None, compare=False)
+    _unit: str = field(default="samples", compare=False)
 
     def __repr__(self) -> str:
         if self.time_to_first_batch is None:
@@ -94,11 +114,17 @@ class Summary:
             for name, seconds in sorted(self.costs.items(), key=lambda item: -item[1])
             if seconds >= 0.005 * self.seconds
         )
-        return (
-            f"{self.samples_per_second:,.0f} samples/s over {self.seconds:.3g} s; first batch "
+        text = (
+            f"{self.samples_per_second:,.0f} {self._unit}/s over {self.seconds:.3g} s; first batch "
             f"after {self.time_to_first_batch:.3f} s; waiting {self.waiting_share:.0%} of the "
             f"time\nlargest cost: {self.largest_cost} ({shares})"
         )
+        if self._hotspot is not None:
+            share, name = self._hotspot.share, self._hotspot.name
+            text += f"\ntop hotspot, with {share:.0%} of fetch and collate: {name}"
+        if self.suggested_workers is not None:
+            text += f"\nsuggested: num_workers={self.suggested_workers}. {self._why}".rstrip()
+        return text
 
 
 @dataclass(frozen=True)
@@ -112,21 +138,39 @@ class Run:
 
     batches: list[Batch]
     epochs: list[Epoch]
+    # The CPUs that this loader may use, if other ranks share those that the batches name.
+    _cpus: float | None = None
+
+    @property
+    def hotspots(self) -> list[Hotspot]:
+        """Where fetch and collate took their time, largest first; empty without ``profile=True``.
+
+        Each is a :class:`Hotspot`. The time is wall time, so waiting for storage counts. The
+        profiler takes a sample every few milliseconds, so record a second of loading or more.
+        """
+        return rank(self.batches)
 
     def summary(self) -> Summary:
-        """Throughput, time to the first batch, waiting, and where the time went."""
+        """Throughput, waiting, where the time went, and how many workers to use."""
         costs = split_time(self)
         seconds = sum(epoch.end - epoch.start for epoch in self.epochs)
         if not self.batches or not seconds:
             return Summary(seconds, 0.0, None, 1.0 if seconds else 0.0, costs, None)
         first = self.batches[0]
+        is_counted = all(batch._counted for batch in self.batches)
+        count = sum(batch.size for batch in self.batches) if is_counted else len(self.batches)
+        workers, why = suggest(self)
         return Summary(
             seconds=seconds,
-            samples_per_second=sum(batch.size for batch in self.batches) / seconds,
+            samples_per_second=count / seconds,
             time_to_first_batch=first.received - self.epochs[first.epoch].start,
             waiting_share=1 - costs["step"] / seconds,
             costs=costs,
             largest_cost=max(costs, key=costs.__getitem__),
+            suggested_workers=workers,
+            _why=why,
+            _hotspot=next(iter(self.hotspots), None),
+            _unit="samples" if is_counted else "batches",
         )
 
     def from_epoch(self, first: int) -> "Run":
@@ -142,7 +186,14 @@ class Run:
 
         batches = [shifted(batch) for batch in self.batches if batch.epoch >= first]
         epochs = [replace(e, start=e.start - zero, end=e.end - zero) for e in self.epochs[first:]]
-        return Run(batches, epochs)
+        return Run(batches, epochs, self._cpus)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the run to a ``.json`` file in the Chrome trace format.
+
+        Open it at https://ui.perfetto.dev. The loop and each worker have a track.
+        """
+        _chrome.save(self, path)
 
     def plot(self, *, title: str = "Which process did what, and when?") -> "Figure":
         """Draw the run with one lane a process, as :func:`~loaderlab.plots.timeline` does."""

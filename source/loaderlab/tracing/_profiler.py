@@ -1,0 +1,165 @@
+"""A sampling profiler for fetch and collate, which is safe inside someone's training script.
+
+The existing profilers do not fit. pyinstrument and cProfile install the interpreter's profile
+hook, which removes the user's own profiler and slows every call. A timer signal reaches only the
+main thread, is missing on Windows, and may be in use. py-spy needs the right to debug a process.
+So one thread looks at the loading thread's stack, at random moments of wall time.
+"""
+
+import gc
+import operator
+import os
+import random
+import sys
+import threading
+from time import perf_counter
+from types import FrameType
+
+from loaderlab.tracing._hotspots import Place, locate
+
+#: Seconds for each phase ("fetch" or "collate") and place.
+Samples = dict[tuple[str, Place], float]
+
+#: The mean seconds between samples. It grows, since a long run has enough samples anyway.
+_FIRST_INTERVAL, _LAST_INTERVAL, _GROWTH = 0.002, 0.02, 1.004
+#: The sampling thread needs the GIL. By default it would wait 5 ms for it, or until the loading
+#: thread gives it up, so nearly every sample would land on a call that releases the GIL.
+_SWITCH_INTERVAL = 1e-5
+#: The thread ends when nothing was fetched for this long, and starts again when needed.
+_IDLE_SECONDS = 0.5
+
+
+class Profile:
+    """The samples of one batch. The function that makes it must also call ``stop``."""
+
+    __slots__ = ("phase", "root", "samples", "since", "thread")
+
+    def __init__(self) -> None:
+        self.samples: Samples = {}
+        self.phase, self.since = "fetch", perf_counter()
+        self.thread, self.root = threading.get_ident(), id(sys._getframe(1))
+        _sampler.add(self)
+
+    def stop(self) -> Samples:
+        _sampler.remove(self)
+        return self.samples.copy()
+
+
+class _Sampler:
+    """The one sampling thread of a process, and the batches that are being made."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # A signal handler may run a loader, or fork.
+        self._profiles: list[Profile] = []
+        self._thread: threading.Thread | None = None
+        self._ending = threading.Event()
+        self._last_used = 0.0
+        self._interval = _FIRST_INTERVAL
+        self._users_switch_interval = self._our_switch_interval = 0.0
+
+    def add(self, profile: Profile) -> None:
+        with self._lock:
+            if self._thread is None:
+                self._start()
+            if not self._profiles:
+                self._users_switch_interval = sys.getswitchinterval()
+                sys.setswitchinterval(_SWITCH_INTERVAL)
+                self._our_switch_interval = sys.getswitchinterval()
+            self._profiles.append(profile)
+
+    def remove(self, profile: Profile) -> None:
+        with self._lock:
+            self._last_used = perf_counter()
+            if profile in self._profiles:  # It is not, in a process that the dataset has forked.
+                self._profiles.remove(profile)
+                if not self._profiles:
+                    self._restore_switch_interval()
+
+    def _restore_switch_interval(self) -> None:
+        if sys.getswitchinterval() == self._our_switch_interval:
+            # Python rounds down to microseconds, which could lose one on the way back.
+            sys.setswitchinterval(self._users_switch_interval + 1e-7)
+
+    def _start(self) -> None:
+        self._ending = threading.Event()
+        self._last_used = perf_counter()
+        self._thread = threading.Thread(
+            target=self._run, args=(self._ending,), name="loaderlab profiler", daemon=True
+        )
+        try:
+            self._thread.start()
+        except RuntimeError:  # The system allows no more threads. Training goes on without us.
+            self._thread = None
+
+    def end_thread(self) -> None:
+        """Forking a process that has a second thread is unsafe, and Python warns about it."""
+        with self._lock:
+            thread, self._thread = self._thread, None
+            self._ending.set()
+        if thread is not None and thread is not threading.current_thread():
+            thread.join(timeout=1)
+
+    def forget_parent(self) -> None:
+        if self._profiles:
+            self._restore_switch_interval()
+        self.__init__()  # type: ignore[misc]
+
+    def _run(self, ending: threading.Event) -> None:
+        generator = random.Random()  # its own, so that the script's random numbers stay the same
+        while True:
+            # Random delays, so that the samples do not keep step with a repeating pattern.
+            delay = self._interval * generator.uniform(0.25, 1.75)
+            due = perf_counter() + delay
+            if ending.wait(delay):
+                return
+            if self._profiles:
+                self._sample(delay, due)
+                self._interval = min(self._interval * _GROWTH, _LAST_INTERVAL)
+            elif due > self._last_used + _IDLE_SECONDS:
+                with self._lock:
+                    if not self._profiles and not ending.is_set():
+                        self._thread, self._interval = None, _FIRST_INTERVAL
+                        return
+
+    def _sample(self, delay: float, due: float) -> None:
+        frames, now = _current_frames(), perf_counter()
+        for profile in self._profiles.copy():
+            phase, stack = profile.phase, _stack(frames.get(profile.thread), profile.root)
+            if stack is None:
+                continue
+            try:
+                key = phase, locate(stack, phase)
+            except Exception:  # An odd object on the stack costs one sample, and prints nothing.
+                continue
+            # A long call that holds the GIL makes this sample late, and it gets that time too.
+            late = max(now - max(due, profile.since), 0.0)
+            profile.samples[key] = profile.samples.get(key, 0.0) + delay + late
+
+
+def _current_frames() -> dict[int, FrameType]:
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    # Python 3.11 can deadlock if it collects garbage in this call (CPython issue 106883). There
+    # is no bytecode between the three calls, so no other thread sees the collector turned off.
+    calls = (gc.disable, sys._current_frames, gc.enable)
+    return list(map(operator.call, calls))[1]  # type: ignore[arg-type,return-value]
+
+
+def _stack(frame: FrameType | None, root: int) -> list[tuple[FrameType, int]] | None:
+    """The frames below ``root`` with their lines, outermost first; ``None`` if it has returned."""
+    stack = []
+    while frame is not None and id(frame) != root:
+        line = frame.f_lineno or frame.f_code.co_firstlineno
+        stack.append((frame, line))
+        frame = frame.f_back
+    if frame is None:
+        return None
+    # Python hands over the GIL on entering a function. The time before that was its caller's.
+    if stack and stack[0][0].f_lasti <= 4 and stack[0][1] == stack[0][0].f_code.co_firstlineno:
+        del stack[0]
+    return stack[::-1]
+
+
+_sampler = _Sampler()
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(before=_sampler.end_thread, after_in_child=_sampler.forget_parent)

@@ -1,0 +1,234 @@
+"""Suggest a number of workers from one run.
+
+With ``n`` workers, a batch takes as long as the slowest of three things: the loop's own work, one
+worker's work divided by ``n``, and all the CPU work divided by the number of CPUs. Starting the
+workers is added to that. The suggestion is the smallest ``n`` that comes close to the best time.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+from statistics import fmean, median
+from typing import TYPE_CHECKING, Any
+
+from loaderlab.tracing._costs import split_time
+from loaderlab.tracing._cpus import usable_cpus as usable_cpus
+
+if TYPE_CHECKING:
+    from loaderlab.tracing._records import Batch, Run
+
+# A run without workers cannot show what they cost. These are rough costs in seconds, on Linux.
+_TRANSFER_OF_A_BATCH = 1e-4
+_TRANSFER_OF_A_TENSOR = 3e-4  # Each tensor's shared memory is handed over on a new connection.
+_TRANSFER_OF_A_BYTE = 2e-10
+_START_BY_FORK = 0.015
+_START_BY_SPAWN = 2.0  # The worker imports torch.
+
+#: Batches take different times, so workers that only just keep up on average make the loop wait.
+_HEADROOM = 1.15
+#: A further worker costs memory, so it must gain more than this factor.
+_WORTH_A_WORKER = 1.03
+#: The estimate is rough, so only this gain is worth a change of the setting.
+_WORTH_A_CHANGE = 1.05
+#: Waiting workers need no CPU, but each needs memory, and storage has a limit that we cannot see.
+_MOST_WORKERS_FOR_A_CPU = 8
+#: Processes that use this share of the CPUs leave no room for more.
+FULL = 0.8
+
+
+@dataclass(frozen=True)
+class Load:
+    """How the processes that made a run's batches used their time."""
+
+    workers: int
+    cpus: float
+    working: float  # the share of fetch and collate that ran on a CPU
+    waiting: float  # the share that waited for something other than a CPU
+    busy: float  # the share of all its time that a worker would run, if a CPU were always free
+    cpus_used: float  # by all workers together
+    knows_queue: bool  # If not, `waiting` includes waiting for a CPU, and `busy` is too low.
+
+
+def measure_load(run: "Run") -> Load | None:
+    """``None`` if the run has no readings of CPU time."""
+    readings = [batch._usage for batch in _warm(run) if batch._usage]
+    readings = readings or [batch._usage for batch in run.batches if batch._usage]
+
+    def total(key: Any) -> float:
+        return sum(each.get(key) or 0.0 for each in readings)  # type: ignore[misc]
+
+    if not total("making"):
+        return None
+    workers, seconds = readings[-1]["workers"], total("seconds")
+    # A thread waits for a CPU about in proportion to how much it runs.
+    queued = total("queued") * min(total("making_cpu") / (total("thread_cpu") or math.inf), 1.0)
+    # A worker's other threads work for the loader. In the main process, they may serve the step.
+    helpers = max(total("process_cpu") - total("thread_cpu"), 0.0) if workers else 0.0
+    off_cpu = max(total("making") - total("making_cpu") - queued, 0.0)
+    has_pool = any(each["pool_threads"] for each in readings)
+    # The loading thread also waits while a Python thread has the GIL. But a native pool spins
+    # when it has nothing to do, so its CPU time does not explain a wait.
+    helped = 0.0 if has_pool else min(helpers * total("making") / seconds, off_cpu)
+    return Load(
+        workers=workers,
+        cpus=run._cpus or readings[-1]["cpus"],
+        working=min((total("making_cpu") + helped) / total("making"), 1.0),
+        waiting=(off_cpu - helped) / total("making"),
+        busy=min(total("thread_cpu") / max(seconds - total("queued"), 1e-9), 1.0),
+        cpus_used=workers * total("process_cpu") / seconds,
+        knows_queue=all(each["queued"] is not None for each in readings),
+    )
+
+
+def suggest(run: "Run") -> tuple[int | None, str]:
+    """A value for ``num_workers``, and one or two sentences that say why."""
+    load = measure_load(run)
+    if load is None:
+        return None, "The run has no batch whose CPU time was measured."
+    model, current = _fit(run, load), load.workers
+    most = max(math.ceil(_MOST_WORKERS_FOR_A_CPU * load.cpus), current)
+    if not load.knows_queue and load.cpus_used >= FULL * load.cpus:
+        most = current  # What looks like waiting for storage may be waiting for a CPU.
+    seconds = [model.seconds(count) for count in range(most + 1)]
+    best = next(n for n, each in enumerate(seconds) if each <= _WORTH_A_WORKER * min(seconds))
+    if best > current and seconds[current] < _WORTH_A_CHANGE * seconds[best]:
+        best = current
+    if best <= current:
+        return best, _why_no_more(model, best, current)
+    if model.waiting > model.cpu:
+        share = model.waiting / (model.waiting + model.cpu)
+        why = f"Loading waits {share:.0%} of its time (for storage, for example)"
+        why += ", so more workers help if the storage can serve them all."
+    else:
+        why = f"The loop waits for work on the CPU, and the loader may use {name_cpus(load.cpus)}."
+    if all(batch.indices is None for batch in run.batches):
+        why += " An iterable dataset must split its data between the workers, or they repeat it."
+    return best, why
+
+
+def name_cpus(count: float) -> str:
+    return f"{round(count, 1):g} CPU{'' if round(count, 1) == 1 else 's'}"
+
+
+@dataclass(frozen=True)
+class _Model:
+    """Seconds for one batch, if no process had to wait for a CPU."""
+
+    cpu: float
+    waiting: float
+    step: float
+    step_cpu: float
+    transfer: float  # paid by the worker, and again by the loop
+    start: float  # of one worker, for each epoch
+    batches: float  # in an epoch; infinite if no epoch ended
+    cpus: float
+
+    def limits(self, workers: int) -> dict[str, float]:
+        # No more workers can be busy than an epoch has batches.
+        side_by_side = min(workers, self.batches)
+        # Headroom only helps against the loop: a worker that never waits cannot use more CPUs.
+        return {
+            "loop": self.step + self.transfer,
+            "cpus": (self.cpu + self.step_cpu + 2 * self.transfer) / self.cpus,
+            "workers": (self.cpu + self.transfer + _HEADROOM * self.waiting) / side_by_side,
+        }
+
+    def seconds(self, workers: int) -> float:
+        if not workers:
+            return self.cpu / min(self.cpus, 1) + self.waiting + self.step
+        limits = self.limits(workers)
+        alone = (self.cpu + self.transfer + self.waiting) / workers
+        pace = max(*limits.values(), min(_HEADROOM * alone, _HEADROOM * limits["loop"]))
+        return pace + self.start * max(workers / self.cpus, 1) / self.batches
+
+
+def _fit(run: "Run", load: Load) -> _Model:
+    batches = _warm(run) or run.batches
+    readings = [batch._usage for batch in run.batches if batch._usage]
+    making = fmean(batch.collate_end - batch.fetch_start for batch in batches)
+    waited = fmean(batch.received - batch.wait_start for batch in batches)
+    step = fmean(batch.step_end - batch.received for batch in batches)
+    transfer = _TRANSFER_OF_A_BATCH + median(
+        _TRANSFER_OF_A_TENSOR * each["tensors"] + _TRANSFER_OF_A_BYTE * each["bytes"]
+        for each in readings
+    )
+    if load.workers:
+        transfer = min(transfer, waited)  # It cannot cost the loop more than the loop waited.
+        start = split_time(run)["start-up"] / len(run.epochs) / max(load.workers / load.cpus, 1)
+    else:
+        start = _START_BY_FORK if readings[-1]["forks"] else _START_BY_SPAWN
+
+    running, queued = _loop_shares(run)
+    loop_cpu = running * (waited + step)
+    own_cpu = transfer if load.workers else load.working * making
+    step_cpu = min(max(loop_cpu - own_cpu, 0.0), step * load.cpus)
+    if step_cpu:
+        step_queued = queued * (waited + step) * step_cpu / loop_cpu
+        step = max(step - step_queued, min(step, step_cpu))
+
+    counts = Counter(batch.epoch for batch in run.batches)
+    lengths = [count for epoch, count in counts.items() if run.epochs[epoch].finished]
+    return _Model(
+        cpu=load.working * making,
+        waiting=load.waiting * making,
+        step=step,
+        step_cpu=step_cpu,
+        transfer=transfer,
+        start=max(start, 0.0),
+        batches=max(lengths, default=math.inf),
+        cpus=load.cpus,
+    )
+
+
+def _warm(run: "Run") -> list["Batch"]:
+    """The batches after each process's first, which pays for imports and for opening files."""
+    seen, warm = set(), []
+    for batch in run.batches:
+        if batch.pid in seen:
+            warm.append(batch)
+        seen.add(batch.pid)
+    return warm
+
+
+def _loop_shares(run: "Run") -> tuple[float, float]:
+    """For each second of the loop: its CPU time, and how long it waited for a CPU."""
+    seconds = running = queued = 0.0
+    previous: dict[int, list[Any]] = {}
+    for batch in run.batches:
+        if not (usage := batch._usage):
+            continue
+        if "loop" not in usage:  # The loop made the batch itself.
+            seconds += usage["seconds"]
+            running += usage["thread_cpu"]
+            queued += usage["queued"] or 0.0
+            continue
+        now = usage["loop"]
+        before, previous[batch.epoch] = previous.get(batch.epoch, now), now
+        seconds += now[0] - before[0]
+        running += now[1] - before[1]
+        queued += (now[2] or 0.0) - (before[2] or 0.0)
+    return (running / seconds, queued / seconds) if seconds > 0 else (0.0, 0.0)
+
+
+def _why_no_more(model: _Model, best: int, current: int) -> str:
+    limits = model.limits(best + 1)
+    making = model.cpu + model.waiting
+    if making < 0.1 * model.step or (best and limits["loop"] == max(limits.values())):
+        cause = "the step" if model.step > model.transfer else "the transfer of the batches"
+        reason = f"{cause} sets the speed"
+    elif making < 2 * model.transfer:
+        reason = "a batch is about as quick to make as to transfer from a worker"
+    elif _WORTH_A_CHANGE * max(limits.values()) < model.seconds(best) - (
+        model.start * max(best / model.cpus, 1) / model.batches if best else 0.0
+    ) and math.isfinite(model.batches):
+        reason = "an epoch is too short to pay for starting them (see persistent_workers)"
+    elif limits["cpus"] == max(limits.values()):
+        reason = f"the work already fills the {name_cpus(model.cpus)} that the loader may use"
+    elif best >= model.batches:
+        reason = "an epoch has no more batches to share out"
+    elif limits["loop"] == max(limits.values()):
+        reason = "the step sets the speed"
+    else:
+        return "Loading still waits, but many workers share each CPU. Try to make it wait less."
+    fewer = f" Fewer than {current} should be at least as fast." if 0 < best < current else ""
+    return f"More workers will not help, because {reason}.{fewer}"
