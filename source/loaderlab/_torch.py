@@ -17,6 +17,14 @@ from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_f
 Fetch = Callable[[Any], Any]
 #: Given ``fetch(indices)`` and ``collate_fn``, returns the two functions to use instead.
 FetchHook = Callable[[Fetch, Fetch], tuple[Fetch, Fetch]]
+#: The method by which a loader makes its iterator.
+ITERATOR_FACTORY = "_get_iterator"
+
+
+def around_next(iterator: Any, around: Callable[[Callable[[], Any]], Any]) -> None:
+    """Make a hooked iterator get each batch as ``around(get)``, where ``get()`` is the usual way."""
+    get = vars(iterator)["_next_data"]
+    vars(iterator)["_next_data"] = lambda: around(get)
 
 
 def replace_tensor_collate(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
