@@ -3,13 +3,13 @@
 import inspect
 
 import pytest
-import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from loaderlab.checks import check
+from loaderlab.checks._sandbox import isolate
 
 needs_fork = pytest.mark.skipif(
-    "fork" not in torch.multiprocessing.get_all_start_methods(), reason="needs fork"
+    not isolate.can_fork(), reason="only on Linux does the check fork; see test_without_fork.py"
 )
 #: A budget that a small loader never uses up, however busy the machine.
 AMPLE = 60

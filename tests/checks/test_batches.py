@@ -1,6 +1,5 @@
 import dataclasses
 import os
-import resource
 import shutil
 import signal
 import threading
@@ -283,6 +282,7 @@ def test_batches_well_within_the_shared_memory(small_shm):
 
 @pytest.fixture
 def few_files():
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
     yield

@@ -4,7 +4,6 @@ import ast
 import copy
 import os
 import random
-import resource
 import shutil
 import textwrap
 import time
@@ -234,7 +233,7 @@ CASES = {
 def small_machine(monkeypatch):
     usage = types.SimpleNamespace(total=12 * 2**20, free=12 * 2**20)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
-    monkeypatch.setattr(resource, "getrlimit", lambda kind: (1024, 1024))
+    monkeypatch.setattr("resource.getrlimit", lambda kind: (1024, 1024))
 
 
 def entry(report, code):

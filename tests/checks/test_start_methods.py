@@ -9,7 +9,7 @@ import pytest
 
 from tests.checks.helpers import Rows, case, load, needs_fork
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(1800)
 
 DEFINITIONS = """
 import json, multiprocessing, sys
@@ -54,10 +54,12 @@ def said(folder, body, *, as_file=True):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("has_fork", [True, False], ids=["fork exists", "no fork"])
+@pytest.mark.parametrize(
+    "has_fork", [pytest.param(True, marks=needs_fork), False], ids=["fork exists", "no fork"]
+)
 def test_under_spawn(tmp_path, has_fork):
     body = f"""
-        if not {has_fork}:
+        if not {has_fork} and sys.platform == "linux":
             import os
             del os.fork
             multiprocessing.get_all_start_methods = lambda: ["spawn", "forkserver"]

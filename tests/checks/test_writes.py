@@ -335,8 +335,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("method, number", [("spawn", signal.SIGINT), ("fork", signal.SIGKILL)])
-def test_an_interrupt_leaves_nothing(method, number, tmp_path):
+@pytest.mark.parametrize("method, name", [("spawn", "SIGINT"), ("fork", "SIGKILL")])
+def test_an_interrupt_leaves_nothing(method, name, tmp_path):
+    number = signal.Signals[name]
     (tmp_path / "cache").mkdir()
     (tmp_path / "train.py").write_text(INTERRUPTED)
     with tempfile.TemporaryDirectory() as temporary:

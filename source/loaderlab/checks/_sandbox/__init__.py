@@ -6,5 +6,6 @@ and real ``DataLoader`` workers under it if the probe asks for them. The probe's
 those workers, or else in the leader. On Linux, a *supervisor* above the host decides on each write.
 
 Evidence comes back through files in one temporary folder. Unlike a pipe, a file never blocks, and
-keeps what a process wrote before it was killed.
+keeps what a process wrote before it was killed. These files only grow, because Windows cannot
+delete or replace a file that another process has open.
 """

@@ -43,6 +43,14 @@ class Survey(NamedTuple):
     thread: bool = False
 
 
+class Progress(NamedTuple):
+    """What the host is doing, for the caller's progress line."""
+
+    doing: str
+    used: float  # seconds of the budget, before this session
+    since: float | None  # when the session's processes had started; until then, no budget is used
+
+
 class Sandbox:
     """Runs sessions one after another, within the check's time limit."""
 
@@ -55,7 +63,8 @@ class Sandbox:
         self.overhead = 0.0  # seconds to start and end a session, which grow with the dataset
         self._supervisor: Any = None
         self._connections: Any = None
-        self._count, self._longest, self._deadline, self._parent = 0, 0.0, 0.0, route.caller
+        self._session: Session | None = None
+        self._count, self._refused, self._deadline, self._parent = 0, 0, 0.0, route.caller
 
     @property
     def left(self) -> float:
@@ -93,26 +102,30 @@ class Sandbox:
             raise NotObserved(self.survey.refusal)
         if self.left <= 0:
             return [Outcome(trouble="late") for _ in range(workers or 1)]
-        self.publish("doing", doing)
+        used = self.settings.seconds - self.left
+        self.publish("progress", Progress(doing, used, None))
         self._count += 1
         (folder := self.folder / str(self._count)).mkdir()
         seconds, supervised = self.settings.seconds, self._supervisor is not None
         times = (share * seconds, min(self.left, limit * seconds))
         own = {key: options.pop(key) for key in ("seed", "before", "before_init") if key in options}
         task = Task(job, options, self.settings, folder, workers, *times, supervised, **own)
-        session = Session(self.route, task, self._longest, self._pause)
-        outcomes = session.run(may_overrun=limit > 1)
+        session = self._session = Session(self.route, task, self._session, self._pause)
+        outcomes = session.run(
+            may_overrun=limit > 1,
+            on_start=lambda: self.publish("progress", Progress(doing, used, time.monotonic())),
+        )
         self._deadline += session.start_up
         discarded = [path for path in self._end_session() if path not in self.discarded]
         self.discarded += [] if hooks else discarded
         for outcome in outcomes:
-            outcome.discarded, self._longest = discarded, max(self._longest, outcome.longest)
+            outcome.discarded = discarded
         return outcomes
 
     def _end_session(self) -> list[str]:
         """Undo the session's writes, and list what it tried to change."""
-        discarded = read_records(self.folder / "refused")
-        (self.folder / "refused").unlink(missing_ok=True)
+        discarded = read_records(self.folder / "refused")[self._refused :]
+        self._refused += len(discarded)
         if self._supervisor is not None:
             self._supervisor.send("undo")
             discarded += self._supervisor.recv()

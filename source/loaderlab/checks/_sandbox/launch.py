@@ -18,7 +18,7 @@ import torch
 
 from loaderlab.checks._inspect.walk import Walk, explain
 from loaderlab.checks._sandbox import copies, isolate, pickling
-from loaderlab.checks._sandbox.host import Sandbox, Survey
+from loaderlab.checks._sandbox.host import Progress, Sandbox, Survey
 from loaderlab.checks._sandbox.leader import Route
 from loaderlab.checks._sandbox.probe import append_record, read_records
 from loaderlab.checks._sandbox.sessions import FINISH_WRITING, START_UP, kill
@@ -107,11 +107,13 @@ def _follow(host: psutil.Process, published: Path, seconds: float) -> None:
             if (elapsed := time.monotonic() - began) < show_at:
                 continue
             show_at = elapsed + (1 if redraws else max(2, seconds / 10))
-            steps = ["starting", *(v for kind, v in read_records(published) if kind == "doing")]
+            steps = [value for kind, value in read_records(published) if kind == "progress"]
             if len(steps) > count:
                 count, heard = len(steps), time.monotonic()
-            more = ", and the time to start processes" * (elapsed > seconds + 1)
-            text = f"loaderlab.check: {steps[-1]} ({elapsed:.0f} s of about {seconds:g}{more})"
+            doing, used, since = steps[-1] if steps else Progress("starting", 0.0, None)
+            used += 0 if since is None else time.monotonic() - since
+            more = f", and {elapsed - used:.0f} s to start processes" * (elapsed - used > 1)
+            text = f"loaderlab.check: {doing} ({used:.0f} s of about {seconds:g}{more})"
             print(
                 f"\r{text:{width}}" if redraws else f"{text}\n", end="", file=sys.stderr, flush=True
             )

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from loaderlab._torch import collate_in_plain_memory
 from loaderlab.checks._inspect import generators
 from loaderlab.checks._inspect.walk import Walk, explain
-from loaderlab.checks._sandbox import audit, copies, cpython, isolate
+from loaderlab.checks._sandbox import audit, copies, cpython, isolate, reuse
 from loaderlab.checks._sandbox.probe import Probe, Task, append_record, read_records
 
 
@@ -34,6 +34,10 @@ class Route:
     caller: int = field(default_factory=os.getpid)
     holds_handles: bool = False  # whether the loader holds Manager objects or databases
     server_key: bytes | None = None
+
+    @property
+    def may_reuse_leaders(self) -> bool:
+        return self.leaders == "spawn" and not self.holds_handles
 
 
 class Workers(BaseContext):
@@ -56,25 +60,42 @@ class Workers(BaseContext):
 
 
 def lead(route: Route, task: Task) -> None:
-    """Make a private copy of the loader, run the task on it, and wait to be ended."""
+    """Run the task, and then wait to be ended or to be given the next one."""
     try:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        loader, against = _private_loaders(route, task)
-        generators.pin(generators.sources({}), task.seed)
-        if task.before is not None:
-            task.before(loader)
-        context = Workers(route, task)
-        if task.workers:
-            _run_workers(loader, context, task)
-        else:
-            Probe(task, None, loader.dataset, loader.collate_fn, loader, against, context).run()
-        while (parent := multiprocessing.parent_process()) and parent.is_alive():
-            time.sleep(0.1)  # While the leader lives, the host can find what it started.
+        baseline = reuse.Baseline() if route.may_reuse_leaders else None
+        while True:
+            ran_users_code = _run_task(route, task)
+            if baseline is not None:
+                baseline.answer(task.folder, ran_users_code, imported_main=not route.by_value)
+            # While the leader lives, the host can find what it started.
+            while not (following := read_records(task.folder / "next")):
+                if not (parent := multiprocessing.parent_process()) or not parent.is_alive():
+                    os._exit(0)
+                time.sleep(0.02)
+            route, task = following[0]
     except BaseException as error:
         append_record(task.folder / "failure", explain(error))
     os._exit(0)
 
 
+def _run_task(route: Route, task: Task) -> bool:
+    """Run it on a private copy of the loader. Returns whether this process used that copy."""
+    loader, against = _private_loaders(route, task)
+    isolate.kept_alive.append((loader, against))
+    generators.pin(generators.sources({}), task.seed)
+    if task.before is not None:
+        task.before(loader)
+    context = Workers(route, task)
+    if task.workers:
+        return _run_workers(loader, context, task) > 0 or task.before is not None
+    probe = Probe(task, None, loader.dataset, loader.collate_fn, loader, against, context)
+    isolate.kept_alive.append(probe)
+    probe.run()
+    return probe.has_called or task.before is not None
+
+
+@functools.cache  # A leader that serves several sessions needs it once.
 def _protect(folder: Path, supervised: bool) -> None:
     isolate.silence()
     isolate.private_later_maps(isolate.COPY_BYTES if supervised else 0)
@@ -115,7 +136,8 @@ def databases() -> tuple[type, ...]:
     return sqlite3.Connection, getattr(sys.modules.get("lmdb"), "Environment", sqlite3.Connection)
 
 
-def _run_workers(loader: Any, context: Workers, task: Task) -> None:
+def _run_workers(loader: Any, context: Workers, task: Task) -> int:
+    """Run the job in workers. Returns how many calls they asked of this process."""
     go = context.Event()
     # The job runs as the worker_init_fn of real workers, so they are seeded as the user's would
     # be, and get_worker_info().dataset is the user's own dataset.
@@ -130,14 +152,15 @@ def _run_workers(loader: Any, context: Workers, task: Task) -> None:
     if hasattr(signal, "SIGCHLD"):
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler raises when a worker dies
     go.set()
-    running = dict(enumerate(context.started))
+    running, answered = dict(enumerate(context.started)), 0
     while running:
-        for function, args in read_records(task.folder / "request"):
+        for function, args in read_records(task.folder / "requests")[answered:]:
             function(loader, *args)
-            (task.folder / "request").unlink()
+            append_record(task.folder / "answers", answered := answered + 1)
         for worker in [each for each in running if running[each].exitcode is not None]:
             append_record(task.folder / f"{worker}.exit", running.pop(worker).exitcode)
         time.sleep(0.003)
+    return answered
 
 
 def _work(task: Task, go: Any, init: Any, collate_fn: Any, worker: int) -> None:

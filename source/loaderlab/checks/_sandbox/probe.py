@@ -7,6 +7,7 @@ import os
 import pickle
 import signal
 import struct
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from loaderlab.checks._settings import Settings
 #: What a process is doing: its pid, how many calls it has finished, when this one began, the
 #: longest so far, and a description.
 STATUS = struct.Struct("qqdd200s")
+STACK_WRITER = "loaderlab-stacks"  # the name of a thread
 _MAP = mmap.mmap  # The name is replaced in a probe, to make the user's maps private.
 
 
@@ -70,6 +72,7 @@ class Probe:
         self._base = self.task.folder / str(self.worker or 0)
         self._calls, self._longest, self._pid = 0, 0.0, os.getpid()
         self._began, self._sent_at, self._first_sample = time.monotonic(), 0.0, 0.0
+        self.has_called, self._ended = False, threading.Event()
         with self._base.with_suffix(".status").open("w+b") as file:
             file.truncate(STATUS.size)
             self._status = _MAP(file.fileno(), 0)
@@ -79,7 +82,15 @@ class Probe:
         if hasattr(signal, "SIGUSR1"):
             faulthandler.register(signal.SIGUSR1, self._stack, all_threads=False)
         else:
-            faulthandler.dump_traceback_later(1, repeat=True, file=self._stack)
+            threading.Thread(target=self._write_stacks, name=STACK_WRITER, daemon=True).start()
+
+    def _write_stacks(self) -> None:
+        """Where no signal can ask for the stack, write it once a second until the job ends.
+
+        faulthandler's own timer reads the frames of a running thread, which can crash it.
+        """
+        while not self._ended.wait(1):
+            faulthandler.dump_traceback(self._stack)  # The main thread comes last.
 
     def _publish(self, since: float, what: str) -> None:
         values = (self._pid, self._calls, since, self._longest, what.encode(errors="replace"))
@@ -91,6 +102,7 @@ class Probe:
         Until a call that ``counts`` has ended, the process is still starting, and may be slow.
         """
         self._publish(began := time.monotonic(), what)
+        self.has_called = True
         if not self.task.supervised and (self.task.folder / "stop").exists():
             os._exit(0)  # between two calls, where nothing is half written
         try:
@@ -134,8 +146,9 @@ class Probe:
 
     def in_leader(self, function: Callable[..., None], *args: Any) -> None:
         """Have the leader call ``function(loader, *args)`` while this worker waits."""
-        append_record(request := self.task.folder / "request", (function, args))
-        while request.exists():
+        append_record(requests := self.task.folder / "requests", (function, args))
+        number = len(read_records(requests))
+        while number not in read_records(self.task.folder / "answers"):
             time.sleep(0.002)
 
     def send(self, record: Any, now: bool = True) -> None:
@@ -158,6 +171,7 @@ class Probe:
         except BaseException as error:
             self._unsent = [each for each in self._unsent if not isinstance(each, End)]
             self.send(End(None, trouble, explain(error)))
+        self._ended.set()
         self._base.with_suffix(".done").touch()
 
 

@@ -7,6 +7,7 @@ import re
 import signal
 import struct
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,9 @@ import psutil
 
 from loaderlab.checks._inspect.fields import listed
 from loaderlab.checks._inspect.walk import CHECKER
+from loaderlab.checks._sandbox import reuse
 from loaderlab.checks._sandbox.leader import Route, lead
-from loaderlab.checks._sandbox.probe import STATUS, End, Task, read_records
+from loaderlab.checks._sandbox.probe import STATUS, End, Task, append_record, read_records
 
 OUT_OF_TIME = "the time ran out. Pass a larger `seconds` to look longer."
 #: How long a process that must import torch may take to start. It is not taken from the budget.
@@ -51,20 +53,20 @@ class Outcome:
 
 
 class Session:
-    """Runs one task. ``longest`` is the longest call of earlier sessions."""
+    """Runs one task, after the ``previous`` session if there was one."""
 
-    def __init__(self, route: Route, task: Task, longest: float, pause: Any) -> None:
-        self._route, self._task, self._longest, self._pause = route, task, longest, pause
+    def __init__(self, route: Route, task: Task, previous: "Session | None", pause: Any) -> None:
+        self._route, self._task, self._previous, self._pause = route, task, previous, pause
+        self._longest: float = previous._longest if previous else 0.0  # of all calls so far
+        self._leader_stays = False
         self._bases = [task.folder / str(position) for position in range(task.workers or 1)]
         self.start_up = 0.0  # seconds spent importing
 
-    def run(self, may_overrun: bool) -> list[Outcome]:
+    def run(self, may_overrun: bool, on_start: Callable[[], None]) -> list[Outcome]:
         """With ``may_overrun``, a call that seems to hang gets the time that shows it."""
         route, task, began = self._route, self._task, time.monotonic()
         outcomes = [Outcome() for _ in self._bases]
-        context: Any = multiprocessing.get_context(route.leaders)
-        self._leader = context.Process(target=lead, args=(route, task))
-        self._leader.start()
+        self._leader: Any = self._start_leader()
         try:
             imports = route.leaders != "fork" or (route.workers != "fork" and task.workers)
             while imports and self._leader.exitcode is None and self.start_up < START_UP:
@@ -72,6 +74,7 @@ class Session:
                 self.start_up = time.monotonic() - began
                 if all(_status(b)[0] or b.with_suffix(".exit").exists() for b in self._bases):
                     break
+            on_start()
             deadline = began + self.start_up + task.left
             waiting = dict(zip(self._bases, outcomes, strict=True))
             while waiting:
@@ -79,6 +82,10 @@ class Session:
                 for base, outcome in list(waiting.items()):
                     if self._has_ended(base, outcome, deadline, may_overrun):
                         del waiting[base]
+            if route.may_reuse_leaders and not any(each.trouble for each in outcomes):
+                asked = time.monotonic()
+                self._leader_stays = reuse.leader_stays(task.folder, self._leader, self._pause)
+                self.start_up += time.monotonic() - asked
         finally:
             self._stop(outcomes)
         for base, outcome in zip(self._bases, outcomes, strict=True):
@@ -88,6 +95,18 @@ class Session:
             elif not outcome.trouble:
                 outcome.trouble, outcome.detail = "error", "a result that could not be read"
         return outcomes
+
+    def _start_leader(self) -> Any:
+        previous, self._previous = self._previous, None
+        if previous and previous._leader_stays and previous._leader.exitcode is None:
+            if self._route.may_reuse_leaders:
+                append_record(previous._task.folder / "next", (self._route, self._task))
+                return previous._leader
+            previous._leader.kill()
+        context: Any = multiprocessing.get_context(self._route.leaders)
+        leader = context.Process(target=lead, args=(self._route, self._task))
+        leader.start()
+        return leader
 
     def _has_ended(self, base: Path, outcome: Outcome, deadline: float, may_overrun: bool) -> bool:
         exits = [*read_records(base.with_suffix(".exit")), self._leader.exitcode]
@@ -138,8 +157,11 @@ class Session:
                 if written := self._being_written(process):
                     fate = "removed it if it was new" if self._task.supervised else "left it"
                     outcome.detail += f" It had {listed(written)} open; the check {fate}."
-        kill(family)
-        self._leader.join(1)
+        if self._leader_stays:
+            kill([each for each in family if each.pid != self._leader.pid])
+        else:
+            kill(family)
+            self._leader.join(1)
 
     def _being_written(self, process: psutil.Process) -> list[str]:
         began = (self._task.folder.parent / "began").stat().st_mtime
@@ -201,7 +223,8 @@ def _is_loading(pid: int) -> bool:
     def progress() -> tuple[int, int]:
         process = psutil.Process(pid)
         counters = process.io_counters() if hasattr(process, "io_counters") else None
-        return getattr(counters, "read_chars", 0), process.memory_info().rss
+        read = getattr(counters, "read_chars", getattr(counters, "read_bytes", 0))
+        return read, process.memory_info().rss
 
     with contextlib.suppress(psutil.Error):
         before = progress()

@@ -1,0 +1,118 @@
+"""The routes of macOS and Windows, where the check pickles the loader for its processes."""
+
+import multiprocessing
+import operator
+import os
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from loaderlab import check
+from loaderlab.checks._sandbox import isolate, launch
+from loaderlab.checks._settings import Settings
+from loaderlab.toy import ToyDataset
+from tests.checks.helpers import AMPLE, codes, skipped_codes
+
+pytestmark = pytest.mark.timeout(900)
+only_without_fork = pytest.mark.skipif(
+    isolate.can_fork(), reason="the other files test this with a fork, which is much quicker"
+)
+
+
+def rows(get):
+    """A dataset that can travel by value, as one from a notebook does."""
+
+    class Rows:
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            return get(index)
+
+    return Rows()
+
+
+def test_a_spawned_leader_stays_until_a_module_could_remember_a_session(tmp_path, monkeypatch):
+    (tmp_path / "users_module.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(isolate, "can_fork", lambda: False)
+    monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: ["spawn"])
+    fetched = []
+
+    def get(name):
+        fetched.append(__import__(name).__name__)
+        return os.getpid(), fetched
+
+    def work(sandbox):
+        for name in ("math", "users_module", "math"):
+            sandbox.publish("sample", *sandbox.results("", operator.methodcaller("one", name)))
+
+    published = launch.launch(work, (DataLoader(rows(get)), None), Settings(seconds=AMPLE))
+    pids, seen = zip(*(value for kind, value in published if kind == "sample"), strict=True)
+    assert pids[0] == pids[1] != pids[2]
+    assert seen == (["math"], ["users_module"], ["math"]), "each session has a fresh copy"
+
+
+@only_without_fork
+def test_ragged_samples_are_one_finding():
+    report = check(DataLoader(ToyDataset(ragged=True), batch_size=4), seconds=AMPLE)
+    assert codes(report.findings) == ["collate-error"], str(report)
+
+
+@only_without_fork
+def test_a_healthy_loader_passes_everything():
+    report = check(DataLoader(ToyDataset(), batch_size=4, shuffle=True), seconds=AMPLE)
+    assert report.ok and report.complete, str(report)
+
+
+@only_without_fork
+def test_a_hang_is_found_with_its_line():
+    def get(index):
+        time.sleep(1000 * (index == 5))
+        return index
+
+    (finding,) = check(DataLoader(rows(get), batch_size=4), seconds=10).findings
+    assert finding.code == "stalled" and "It was in get (test_without_fork.py" in finding.message
+
+
+@only_without_fork
+def test_a_crash_is_found():
+    report = check(DataLoader(rows(lambda i: os._exit(3) if i == 5 else i), 4), seconds=AMPLE)
+    assert "dataset[5] ended its process with exit status 3" in report.findings[0].message
+
+
+@only_without_fork
+def test_a_write_is_blocked_and_named(tmp_path):
+    (file := tmp_path / "labels.txt").write_text("kept")
+    report = check(DataLoader(rows(lambda i: file.write_text("lost")), 4), seconds=AMPLE)
+    assert file.read_text() == "kept" and report.ok, str(report)
+    assert "mutated-data" in skipped_codes(report) and "labels.txt" in str(report)
+
+
+@only_without_fork
+def test_a_change_in_place_is_found_and_does_not_reach_the_original():
+    data = torch.rand(16, 8).share_memory_()
+    before = data.clone()
+    report = check(DataLoader(rows(lambda i: data[i].mul_(2)), 4), seconds=AMPLE)
+    assert codes(report.findings) == ["mutated-data"] and torch.equal(data, before), str(report)
+
+
+class WithEpoch:
+    epoch = 0
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        return index + 100 * self.epoch
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+
+@only_without_fork
+def test_a_persistent_worker_misses_set_epoch():
+    loader = DataLoader(WithEpoch(), 4, num_workers=1, persistent_workers=True)
+    assert codes((report := check(loader, seconds=AMPLE)).findings) == ["stale-workers"], report
