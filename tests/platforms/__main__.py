@@ -14,7 +14,8 @@ from xml.etree import ElementTree
 from tests.platforms.environments import ENVIRONMENTS, ROOT
 
 PACKAGE_TESTS = "--ignore=tests/test_tutorials.py --ignore=tests/lessons --ignore=tests/site"
-SECONDS_FOR_A_TEST = 900  # Where workers are spawned, each imports torch.
+# A run is long, so it shows each failure at once. Where workers are spawned, each imports torch.
+PYTEST_OPTIONS = ["-v", "--instafail", "--tb=short", "--timeout=900"]
 VERSIONS = (
     "import platform, importlib.metadata as m; "
     "print(f'Python {platform.python_version()}, torch', m.version('torch'))"
@@ -102,7 +103,7 @@ def main():
             for job, options in jobs_for(environment, arguments.tests, arguments.lessons).items():
                 log = logs / f"{environment.name}-{job}-{time.strftime('%Y%m%d-%H%M%S')}.txt"
                 report = log.with_suffix(".xml")
-                command = [*python, "-m", "pytest", "-v", f"--timeout={SECONDS_FOR_A_TEST}"]
+                command = [*python, "-m", "pytest", *PYTEST_OPTIONS]
                 # A relative path means the same under Wine.
                 command += [f"--junitxml={os.path.relpath(report, ROOT)}", *options]
                 status = run_and_show(command, env, log)

@@ -47,7 +47,7 @@ class Linux:
         from_conda_forge(folder / "uv", "uv")
         uv = [folder / "uv" / "bin" / "uv", "pip", "install", "--quiet", "--system-certs"]
         files = [f"--requirement={name}" for name in REQUIREMENTS]
-        run(*uv, *where, *files, f"torch=={self.torch}.*", "--editable", ".")
+        run(*uv, *where, *files, f"torch=={self.torch}.*", "pytest-instafail", "--editable", ".")
 
     @contextlib.contextmanager
     def enter(self, folder):
