@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import numbers
 import threading
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,17 +12,18 @@ import torch
 from torch import distributed
 from torch.utils.data import DataLoader, IterableDataset
 
-from loaderlab._torch import copy_loader
-from loaderlab.checks import _runner
-from loaderlab.checks._inspect.walk import is_loader_iterator
+from loaderlab._torch import copy_loader, kept_iterators, refuse_collectives
+from loaderlab._wrappers import is_loader, layers
+from loaderlab.checks import _frameworks, _runner
 from loaderlab.checks._report import Report
 from loaderlab.checks._sandbox import launch, pickling
+from loaderlab.checks._sandbox.host import Sandbox
 from loaderlab.checks._settings import Settings
 from loaderlab.tracing import Run, unwatch
 
 
 def check(
-    loader: DataLoader, *, training: bool = True, seconds: float = 10, against: Any = None
+    loader: Iterable[Any], *, training: bool = True, seconds: float = 10, against: Any = None
 ) -> Report:
     """Run a disposable copy of a loader, and report its bugs with the evidence and a fix.
 
@@ -29,8 +31,9 @@ def check(
     left behind. :doc:`/checking` has the codes, the exact promise, and the limits.
 
     Args:
-        loader: A ``DataLoader``. If it comes from :func:`~loaderlab.watch`, the check also uses
-            what your loop did with it.
+        loader: A ``DataLoader``, or a wrapper around one, such as the loaders of accelerate,
+            Fabric, timm and WebDataset. If it comes from :func:`~loaderlab.watch`, the check
+            also uses what your loop did with it.
         training: ``False`` for an evaluation loader, which should score each row exactly once.
         seconds: About how long to look at most. A small dataset takes less. The time that
             processes take to import torch, where they are not forked, comes on top.
@@ -47,12 +50,15 @@ def check(
 
 
 def examine(
-    loader: DataLoader, *, training: bool, seconds: float, against: Any, **changes: Any
+    loader: Iterable[Any], *, training: bool, seconds: float, against: Any, **changes: Any
 ) -> Report:
     """``check`` without its test of the arguments. ``changes`` replace fields of Settings."""
-    plain, run, own_iterator = _idle_copy(loader)
+    wrappers = layers(loader, "check")[:-1]
+    plain, run = _idle_copy(loader)
+    gaps = [*_frameworks.gaps_of(wrappers), *_frameworks.simplify(plain, training)]
     if against is not None:
-        against = _idle_copy(against if isinstance(against, DataLoader) else DataLoader(against))[0]
+        against = _idle_copy(against if is_loader(against) else DataLoader(against))[0]
+        _frameworks.simplify(against, training=True)
     # allow_none, because asking without it would fix the default for the rest of the program.
     method = (plain.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
     cls, in_group = type(plain), distributed.is_available() and distributed.is_initialized()
@@ -68,27 +74,32 @@ def examine(
         prefetch_factor=plain.prefetch_factor or 0,
         shares_by_descriptor=torch.multiprocessing.get_sharing_strategy() == "file_descriptor",
         own_loop=(cls.__iter__, cls.__len__) != (DataLoader.__iter__, DataLoader.__len__),
-        own_iterator=own_iterator,
+        own_iterator=kept_iterators(plain),
         threads=threading.active_count() > 1,
         ranks=distributed.get_world_size() if in_group else 1,
         sends_definitions=pickling.sends_definitions(),
         main=pickling.importable_main(),
         watched=None if run is None else _watched_keys(run),
+        run=run,
         **{name: getattr(plain, name) for name in _SAME_NAME},
     )
     settings = replace(settings, **changes)
-    return _runner.account(launch.launch(_runner.run_rules, (plain, against), settings), settings)
+    report = _runner.account(launch.launch(_run_alone, (plain, against), settings), settings)
+    _frameworks.admit(report, [*gaps, *_frameworks.needs_other_ranks(report, settings)])
+    return report
+
+
+def _run_alone(sandbox: Sandbox) -> None:
+    """In the host. A collective would wait for ever, since a fork has no connection to a rank."""
+    refuse_collectives(_frameworks.COLLECTIVE)
+    _runner.run_rules(sandbox)
 
 
 _SAME_NAME = ("batch_size", "drop_last", "pin_memory", "in_order", "timeout")
 
 
 def _validate(loader: object, training: object, seconds: object, against: object) -> None:
-    if not issubclass(type(loader), DataLoader):
-        raise TypeError(
-            f"check() takes a torch DataLoader, but got {type(loader).__name__}. Wrap a dataset "
-            "as DataLoader(dataset, ...), with the arguments that you train with."
-        )
+    layers(loader, "check")
     if not isinstance(training, bool):
         raise TypeError(f"training is {training!r}, but it must be True or False.")
     if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
@@ -96,20 +107,20 @@ def _validate(loader: object, training: object, seconds: object, against: object
     if not (math.isfinite(seconds) and float(seconds) > 0):
         raise ValueError(f"seconds is {seconds}, but it must be finite and greater than 0.")
     has_rows = hasattr(type(against), "__getitem__") and not isinstance(against, (str, bytes))
-    if not (against is None or has_rows or isinstance(against, (DataLoader, IterableDataset))):
+    if not (
+        against is None or has_rows or isinstance(against, IterableDataset) or is_loader(against)
+    ):
         raise TypeError(
             f"against is of type {type(against).__name__}, but it must be a DataLoader or a "
             "dataset, as in check(val_loader, training=False, against=train_loader)."
         )
 
 
-def _idle_copy(loader: DataLoader) -> tuple[Any, Run | None, bool]:
-    """The loader without running iterators, its record if watched, and whether it kept any."""
-    plain, run = unwatch(loader)
-    plain = copy_loader(plain, type(plain))
-    running = [name for name, value in vars(plain).items() if is_loader_iterator(value)]
-    vars(plain).update(dict.fromkeys(running))
-    return plain, run, bool(running)
+def _idle_copy(loader: object) -> tuple[Any, Run | None]:
+    """The ``DataLoader`` without wrappers or running iterators, and its record if watched."""
+    unwatched, run = unwatch(loader)
+    plain = layers(unwatched, "check")[-1]
+    return copy_loader(plain, type(plain)), run
 
 
 def _watched_keys(run: Run) -> list[list[Any]]:

@@ -1,42 +1,42 @@
-"""``trace`` and ``watch``: note what the main process sees, batch by batch."""
+"""``trace`` and ``watch``."""
 
 import itertools
 import operator
-import os
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from time import perf_counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-
-from loaderlab._torch import copy_loader, hooked_class, stop_workers
-from loaderlab.tracing._records import Epoch, Run
-from loaderlab.tracing._stamps import Stamp, Stamped, Stamper, to_batch
+from loaderlab._torch import carry_position, stop_workers
+from loaderlab._wrappers import ACCELERATE, copy_layers, is_a, layers
+from loaderlab.tracing._recorder import Recorder
+from loaderlab.tracing._records import Run
+from loaderlab.tracing._stand_in import StandIn, start_recording, stop_recording
 
 
 def trace(
-    loader: DataLoader,
+    loader: Iterable[Any],
     *,
     epochs: int = 1,
     max_batches: int | None = None,
     step: Callable[[Any], object] | None = None,
+    profile: bool = False,
 ) -> Run:
     """Run a loader, and record which process did what and when.
 
     The batches are those that a ``for`` loop would get, and random numbers are used up as that
     loop would use them. The loader keeps its attributes and any workers it has running: the
-    trace starts its own, and ends them, also when an error passes through.
+    trace starts its own, and ends them, also when an error passes through. If iterating needs
+    all ranks, as it does with accelerate, call this on all ranks.
 
     Args:
-        loader: A ``DataLoader``, or an instance of a subclass.
+        loader: A ``DataLoader``, an instance of a subclass, or a wrapper around one, such as the
+            loaders of accelerate, Fabric, timm and WebDataset.
         epochs: How many passes to make.
         max_batches: End each pass after this many batches. An endless dataset needs it.
         step: Called with each batch, standing for the training step.
+        profile: Also find out which transform or line takes the time, for ``run.hotspots``.
 
     Example:
+        >>> from torch.utils.data import DataLoader
         >>> from loaderlab.toy import ToyDataset
         >>> run = trace(DataLoader(ToyDataset(6), batch_size=4))
         >>> [batch.indices for batch in run.batches]
@@ -47,31 +47,47 @@ def trace(
         _check_count("max_batches", max_batches)
     if step is not None and not callable(step):
         raise TypeError(f"step is {step!r}, but it must be a function that takes a batch.")
-    watched = watch(loader)
+    _check_profile(profile)
+    parts, recorder = _copy(loader, "trace"), Recorder(profile, own_loop=True)
+    start_recording(parts, recorder)
     try:
         for _ in range(epochs):
-            batches = iter(watched)
+            batches = iter(parts[0])
             for batch in itertools.islice(batches, max_batches):
                 if step is not None:
                     step(batch)
-            batches.end_step()
+            batches.leave()
             del batches  # as a loop does, so that two epochs' workers never overlap
     finally:
-        for iterator in list(watched._recorder.iterators):
+        for iterator in list(recorder.iterators):
             stop_workers(iterator)
-    run: Run = watched.run
-    return run
+        for part in parts:
+            if is_a(part, ACCELERATE):
+                part.end()  # or, after an unfinished pass, it stays accelerate's active loader
+    return recorder.snapshot()
 
 
-def watch(loader: DataLoader) -> Any:
+def watch(loader: Iterable[Any], *, profile: bool = False) -> Any:
     """Return a stand-in for a loader that records your own training loop.
 
     The stand-in is an instance of the loader's class, with the same dataset, sampler and
     settings, and one more attribute: ``run``, the :class:`~loaderlab.tracing.Run` so far. Use it
-    in the loader's place from then on. A step is the time from receiving one batch to asking
-    for the next. The record grows by 8 bytes a sample and under 1 kB a batch.
+    in the loader's place from then on. The record grows by 8 bytes a sample and under 1 kB a batch.
+
+    A step is the time from receiving one batch to asking for the next. If the loop does not ask
+    again, the step ends when the loop drops its iterator or starts a watched loader, or when you
+    read ``run`` after the last batch.
+
+    When Lightning or accelerate builds a new loader from the stand-in, that one records into the
+    same ``run``. A deep copy, or a pickled one, goes on with a record of its own.
+
+    Args:
+        loader: What :func:`~loaderlab.trace` takes. A loader that accelerate has prepared is
+            changed in place and returned, because the ``Accelerator`` saves and loads its state.
+        profile: Also find out which transform or line takes the time, for ``run.hotspots``.
 
     Example:
+        >>> from torch.utils.data import DataLoader
         >>> from loaderlab.toy import ToyDataset
         >>> loader = watch(DataLoader(ToyDataset(), batch_size=8))
         >>> for epoch in range(2):
@@ -80,30 +96,37 @@ def watch(loader: DataLoader) -> Any:
         >>> [batch.epoch for batch in loader.run.batches]
         [0, 0, 0, 1, 1, 1]
     """
-    if not issubclass(type(loader), DataLoader):
-        raise TypeError(
-            f"Expected a torch DataLoader, but got {type(loader).__name__}. Wrap a dataset as "
-            "DataLoader(dataset); for a wrapper around a loader, pass the loader inside it."
-        )
-    loader, _ = unwatch(loader)
-    recorder = _Recorder(type(loader))
-    stamper = Stamper(
-        batched=loader.batch_sampler is not None,
-        iterable=isinstance(loader.dataset, IterableDataset),
-    )
-    hooked = hooked_class(type(loader), stamper, recorder.iterators.add, recorder.receive)
-    watched = copy_loader(loader, type(hooked.__name__, (_Watching, hooked), {}))
-    vars(watched)["_recorder"] = recorder
-    return watched
+    _check_profile(profile)
+    if is_a(loader, ACCELERATE) and isinstance(loader, StandIn):
+        loader._recorder.profile |= profile
+        return loader
+    parts = _copy(loader, "watch")
+    if is_a(loader, ACCELERATE):
+        vars(loader)["base_dataloader"], parts[0] = parts[1], loader
+    start_recording(parts, Recorder(profile))
+    return parts[0]
 
 
-def unwatch(loader: DataLoader) -> tuple[DataLoader, Run | None]:
+def unwatch(loader: Any) -> tuple[Any, Run | None]:
     """A plain loader with a watched one's settings, and its record; others pass through."""
-    if not isinstance(loader, _Watching):
+    originals = layers(loader, "unwatch")
+    watched = [each for each in originals if issubclass(type(each), StandIn)]
+    if not watched:
         return loader, None
-    plain = copy_loader(loader, loader._recorder.loader_class)
-    del vars(plain)["_recorder"]
-    return plain, loader.run
+    for part in (parts := copy_layers(originals)):
+        stop_recording(part)
+    return parts[0], watched[0]._recorder.snapshot()
+
+
+def _copy(loader: object, caller: str) -> list[Any]:
+    parts = copy_layers(originals := layers(loader, caller))
+    carry_position(originals[-1], parts[-1])
+    return parts
+
+
+def _check_profile(profile: object) -> None:
+    if not isinstance(profile, bool):
+        raise TypeError(f"profile is {profile!r}, but it must be True or False.")
 
 
 def _check_count(name: str, value: int) -> None:
@@ -111,113 +134,3 @@ def _check_count(name: str, value: int) -> None:
         raise TypeError(f"{name} is {value!r}, but it must be a whole number.")
     if operator.index(value) < 0:
         raise ValueError(f"{name} is {value}, but it must be 0 or more.")
-
-
-@dataclass(slots=True)
-class _Delivery:
-    epoch: int
-    stamp: Stamp
-    wait_start: float
-    received: float
-    step_end: float
-
-
-@dataclass(slots=True)
-class _PassTimes:
-    start: float
-    end: float
-    finished: bool = False
-
-
-@dataclass
-class _Recorder:
-    loader_class: type[DataLoader]
-    deliveries: list[_Delivery] = field(default_factory=list)
-    passes: list[_PassTimes] = field(default_factory=list)
-    iterators: "weakref.WeakSet[Any]" = field(default_factory=weakref.WeakSet)
-    # What torch has delivered and the loop has not seen. A subclass's __iter__ stands between
-    # the two, and may read ahead, drop batches or change them.
-    arrived: deque[tuple[Any, Stamp]] = field(default_factory=lambda: deque(maxlen=8))
-
-    def receive(self, parcel: tuple[Any, Stamped]) -> Any:
-        batch, stamped = parcel
-        self.arrived.append((batch, stamped.stamp))
-        return batch
-
-    def stamp_of(self, batch: object, now: float) -> Stamp:
-        if not self.arrived:  # the subclass made this one itself
-            return Stamp(None, None, os.getpid(), 0, now, now, now)
-        position = next((i for i, (each, _) in enumerate(self.arrived) if each is batch), 0)
-        for _ in range(position):
-            self.arrived.popleft()
-        return self.arrived.popleft()[1]
-
-    def snapshot(self) -> Run:
-        zero = self.passes[0].start if self.passes else 0.0
-        batches = [
-            to_batch(each.stamp, each.epoch, each.wait_start, each.received, each.step_end, zero)
-            for each in self.deliveries
-        ]
-        return Run(batches, [Epoch(p.start - zero, p.end - zero, p.finished) for p in self.passes])
-
-
-class _Watching:
-    """What a watched loader has on top of its own class."""
-
-    _recorder: _Recorder
-
-    @property
-    def run(self) -> Run:
-        return self._recorder.snapshot()
-
-    def __iter__(self) -> "_Pass":
-        return _Pass(self._recorder, super().__iter__)  # type: ignore[misc]
-
-
-class _Pass:
-    """One epoch's iterator. Unlike a generator, it goes on after an error, as torch's does."""
-
-    def __init__(self, recorder: _Recorder, start: Callable[[], Iterator[Any]]) -> None:
-        self._recorder, self._epoch = recorder, len(recorder.passes)
-        self._in_step: _Delivery | None = None
-        self._asked: float | None = None
-        now = perf_counter()
-        self._times = _PassTimes(now, now)
-        recorder.passes.append(self._times)
-        recorder.arrived.clear()
-        self._batches = start()
-        self._times.end = perf_counter()
-
-    def __iter__(self) -> "_Pass":
-        return self
-
-    def __len__(self) -> int:
-        return len(self._batches)  # type: ignore[arg-type]
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_batches":
-            raise AttributeError(name)
-        return getattr(self._batches, name)
-
-    def __next__(self) -> Any:
-        if self._asked is None:  # After a timeout or an error, the same wait goes on.
-            self._asked = self.end_step()
-        try:
-            batch = next(self._batches)
-        except StopIteration:
-            if not self._times.finished:
-                self._times.end, self._times.finished = perf_counter(), True
-            raise
-        self._times.end = now = perf_counter()
-        stamp = self._recorder.stamp_of(batch, now)
-        self._in_step = _Delivery(self._epoch, stamp, self._asked, now, now)
-        self._asked = None
-        self._recorder.deliveries.append(self._in_step)
-        return batch
-
-    def end_step(self) -> float:
-        now = perf_counter()
-        if self._in_step is not None:
-            self._in_step.step_end = self._times.end = now
-            self._in_step = None
-        return now

@@ -20,6 +20,9 @@ _EVERY_ROW_ONCE = """\
 from loaderlab.samplers import DistributedEvalSampler
 
 DataLoader(..., sampler=DistributedEvalSampler(dataset))"""
+_DIVIDE_ONCE = """\
+# accelerate's prepare() divides the batches among the ranks, so give it no distributed sampler:
+loader = accelerator.prepare(DataLoader(dataset, batch_size=..., shuffle=True))"""
 ENDS_EARLY = "# Find why __iter__ ends early. If it should, correct __len__ instead."
 _COUNT = """\
 def __len__(self):  # count what __iter__ gives, or correct your formula
@@ -38,6 +41,13 @@ def judge_rows(order: Order, settings: Settings) -> Verdicts:
             )
         message = f"The sampler {cause}, so only the first {count:,} rows are ever drawn."
         yield found(_MISSING, message, fix)
+    if order.shard and order.shard.ranks == order.ranks > 1:
+        message = (
+            f"The sampler takes one part in {order.ranks} of the rows, and accelerate divides that "
+            f"part among the {order.ranks} ranks again. So an epoch reads only one row in "
+            f"{order.ranks}."
+        )
+        yield found(_MISSING, message, _DIVIDE_ONCE)
     yield passed(_MISSING, unless=order.unended)
     if order.unended or not order.keys:
         return
@@ -104,6 +114,18 @@ def judge_evaluation(order: Order, settings: Settings) -> Verdicts:
     dropped = order.dropped
     if order.is_own and order.ranks == 1 and len(order.sizes) == 1 and not order.unended:
         dropped = rows - given if 0 < rows - given < min(order.sizes) else 0  # only full batches
+    if (shard := order.shard) and not order.unended:
+        rest = given % shard.step if shard.step else order.sizes.total() % shard.ranks
+        if shard.drops and shard.step:
+            given, dropped = given - rest, dropped + rest
+        elif shard.drops and rest:
+            yield skipped("dropped-evaluation", "accelerate drops the last step's batches.")
+        elif shard.pads and rest:
+            reason = (
+                "accelerate repeats rows to fill the last step. That is right only if every "
+                "metric comes from gather_for_metrics(), as in Trainer."
+            )
+            yield skipped("padded-evaluation", reason)
     if dropped:
         yield dropped_evaluation(given, given + dropped)
     if order.ranks > 1 and order.shares is None:
@@ -112,16 +134,20 @@ def judge_evaluation(order: Order, settings: Settings) -> Verdicts:
     elif order.shares:
         scored, distinct, repeats = order.shares
         if scored > distinct:
-            again = f" (again: {listed(repeats)})" if repeats else ""
-            message = (
-                f"Over {order.ranks} ranks, {scored:,} rows are scored where there are "
-                f"{distinct:,}{again}, so the metric depends on the number of ranks."
-            )
-            yield found("padded-evaluation", message, _EVERY_ROW_ONCE)
+            yield padded_evaluation(order.ranks, scored, distinct, repeats)
         if 0 < rows - distinct < order.ranks:
             yield dropped_evaluation(distinct, rows)._replace(fix=_EVERY_ROW_ONCE)
     yield passed("padded-evaluation")
     yield passed("dropped-evaluation", unless=order.unended)
+
+
+def padded_evaluation(ranks: int, scored: int, distinct: int, repeats: list[int]) -> Verdict:
+    again = f" (again: {listed(repeats)})" if repeats else ""
+    message = (
+        f"Over {ranks} ranks, {scored:,} rows are scored where there are {distinct:,}{again}, so "
+        "the metric depends on the number of ranks."
+    )
+    return found("padded-evaluation", message, _EVERY_ROW_ONCE)
 
 
 def dropped_evaluation(scored: int, rows: int) -> Verdict:
@@ -132,7 +158,9 @@ def dropped_evaluation(scored: int, rows: int) -> Verdict:
 
 
 def judge_sizes(order: Order, settings: Settings) -> Verdicts:
-    if order.sizes[1] and (usual := max(order.sizes, key=lambda n: n * order.sizes[n])) > 1:
+    is_filled = order.shard and order.shard.pads and order.shard.step
+    usual = max(order.sizes, key=lambda n: n * order.sizes[n], default=0)
+    if order.sizes[1] and usual > 1 and not is_filled:
         yield batch_of_one(usual)
     yield passed("batch-of-one", unless=order.unended)
 

@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 from torch.utils import data
 
+from loaderlab._wrappers import is_a
 from loaderlab.checks._inspect import generators, hooks
 from loaderlab.checks._inspect.fields import numbers_in, plain, spread
 from loaderlab.checks._inspect.walk import Walk
@@ -43,6 +44,15 @@ class Plan(NamedTuple):
     mixes: bool = True  # whether any two samples may meet in a batch
 
 
+class Shard(NamedTuple):
+    """How accelerate divides the batches of the user's sampler among the ranks."""
+
+    ranks: int
+    step: int  # the samples of all ranks in one step; 0 if batches differ in size
+    drops: bool  # whether it drops a last step that is not full
+    pads: bool  # whether it fills that step by repeating samples
+
+
 @dataclass
 class Order:
     """What a sampler does."""
@@ -61,6 +71,7 @@ class Order:
     shuffles: str = "never"  # or "always", "by epoch", "same seed"; or why it is not known
     ranks: int = 1
     shares: tuple[int, int, list[Any]] | None = None  # over all ranks: draws, rows, repeats
+    shard: Shard | None = None  # If there is one, the rest is about the sampler inside it.
 
 
 @functools.cache
@@ -76,8 +87,9 @@ def observe(sandbox: Sandbox) -> Order:
 
 def _sample(probe: Probe) -> Order:
     batched, order = probe.settings.batched, Order()
-    top = inner = probe.loader.batch_sampler if batched else probe.loader.sampler
-    while type(inner) is data.BatchSampler:
+    top, order.shard = unwrap(probe.loader.batch_sampler if batched else probe.loader.sampler)
+    inner = top
+    while only_batches(inner):
         inner = inner.sampler
     order.rows = rows = probe.call("len(dataset)", length_of, probe.dataset, counts=False)
     order.is_own = batched and top is inner
@@ -112,6 +124,25 @@ def _sample(probe: Probe) -> Order:
     return order
 
 
+def unwrap(top: Any) -> tuple[Any, Shard | None]:
+    """The user's sampler, without what accelerate has put around it."""
+    shard = None
+    while is_a(top, "accelerate.BatchSamplerShard", "accelerate.SkipBatchSampler"):
+        if is_a(top, "accelerate.BatchSamplerShard"):
+            step = (top.batch_size or 0) * (1 if top.split_batches else top.num_processes)
+            pads = top.even_batches and not top.drop_last
+            shard = Shard(top.num_processes, step, top.drop_last, pads)
+        top = top.batch_sampler
+    return top, shard
+
+
+def only_batches(sampler: Any) -> bool:
+    """Whether this is torch's ``BatchSampler``, or torchdata's copy of it."""
+    cls = type(sampler)
+    is_copy = cls.__module__.startswith("torchdata.") and issubclass(cls, data.BatchSampler)
+    return cls is data.BatchSampler or is_copy
+
+
 def length_of(sized: Any) -> int | None:
     with contextlib.suppress(TypeError, NotImplementedError):
         return len(sized)
@@ -125,7 +156,8 @@ def _read_attributes(order: Order, samplers: list[Any], inner: Any) -> None:
             order.weights = None if sampler.replacement else (sampler.weights.numpy(), len(sampler))
         if hasattr(sampler, "indices") or len(_weights(sampler)) == order.rows:
             order.chosen = "indices" if hasattr(sampler, "indices") else "weights"
-    if type(inner) in (data.RandomSampler, data.SequentialSampler):
+    is_copy = is_a(inner, "accelerate.SeedableRandomSampler", "torchdata.RandomSampler")
+    if is_copy or type(inner) in (data.RandomSampler, data.SequentialSampler):
         rows = len(source := inner.data_source)
         is_prefix = isinstance(source, data.Subset) and sorted(source.indices) == list(range(rows))
         if isinstance(source, data.Dataset) and not is_prefix:
@@ -163,7 +195,7 @@ def _run_passes(probe: Probe, order: Order, top: Any, samplers: list[Any]) -> No
     first, second = one_pass(0.4), one_pass(0.8)
     order.keys = [flatten(first), flatten(second)]
     batches, seen = _cover(probe, top, order, first, second)
-    count, is_stock = order.rows if order.unended else seen, type(top) is data.BatchSampler
+    count, is_stock = order.rows if order.unended else seen, only_batches(top)
     planned = spread(batches, round(5000 * probe.settings.seconds) + 2)
     probe.send(Plan(planned, count, mixes=not order.is_own))
     # With batch_size=None, a BatchSampler's list is one key.
@@ -311,10 +343,10 @@ def make_up(top: Any, inner: Any, rows: int, batched: bool, seconds: float) -> P
         pool = inner.indices
     elif type(inner) is data.WeightedRandomSampler:
         pool = inner.weights.nonzero().flatten().numpy()
-    length = top.batch_size if type(top) is data.BatchSampler else 1
+    length = top.batch_size if only_batches(top) else 1
     count = length * math.ceil(min(20_000 * seconds, 10 * LARGE) / length)
     keys = [int(key) for key in spread(pool, count)]
     batches: list[Any] = [keys[i : i + length] for i in range(0, len(keys), length)]
-    if not batched and type(top) is data.BatchSampler:
+    if not batched and only_batches(top):
         batches = [[batch] for batch in batches]
     return Plan(batches, len(pool), made_up=True)
