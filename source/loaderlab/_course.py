@@ -17,6 +17,7 @@ TITLES: dict[str, str] = {
     "2_workers/90_memory": "Why does memory grow with workers?",
     "3_order/10_sampler": "Which sample comes next? sampler and batch_sampler",
     "3_order/40_ranks": "How do I divide the data among several GPUs? DistributedSampler",
+    "5_tuning/20_slow_loader": "Why is my loader slow?",
     "5_tuning/30_check_your_loader": "How do I check my own loader for bugs?",
     "5_tuning/32_training_data_bugs": "What are the common bugs in a training loader?",
     "5_tuning/34_evaluation_bugs": "Can I trust my validation score?",

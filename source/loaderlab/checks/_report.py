@@ -26,7 +26,7 @@ class Finding:
     def __str__(self) -> str:
         fix = textwrap.indent(self.fix, "    ")
         lesson = "\n    ".join(filter(None, [lesson_title(self.lesson), lesson_link(self.lesson)]))
-        return f"{self.code}\n{_wrap(self.message, '  ')}\n  Fix:\n{fix}\n  Lesson: {lesson}"
+        return f"{self.code}\n{wrap(self.message, '  ')}\n  Fix:\n{fix}\n  Lesson: {lesson}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,11 +71,11 @@ class Report:
         parts += [f"FINDING {finding}" for finding in self.findings]
         parts += [f"ADVICE {advice}" for advice in self.advice]
         if self.skipped:
-            lines = (f"-{_wrap(reason, '  ')[1:]}" for reason in self.skipped)
+            lines = (f"-{wrap(reason, '  ')[1:]}" for reason in self.skipped)
             parts.append("\n".join(["NOT CHECKED", *lines]))
         if self.passed:
-            parts.append(f"PASSED\n{_wrap(', '.join(self.passed), '  ')}")
-        return _printable("\n\n".join(parts))
+            parts.append(f"PASSED\n{wrap(', '.join(self.passed), '  ')}")
+        return printable("\n\n".join(parts))
 
     def _repr_html_(self) -> str:
         parts = [f"<p><strong>{self._headline()}</strong></p>"]
@@ -113,16 +113,17 @@ def _box(label: str, color: str, finding: Finding) -> str:
     )
 
 
-def _wrap(text: str, indent: str) -> str:
+def wrap(text: str, indent: str) -> str:
+    """The text in indented lines that fit a terminal."""
     wrapper = textwrap.TextWrapper(88, indent, indent, break_long_words=False)
     wrapper.break_on_hyphens = False
     return "\n".join(wrapper.fill(line) for line in text.splitlines())
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """The text with its control characters spelled out, so that none drives a terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def _escape(text: str) -> str:
-    return html.escape(_printable(text))
+    return html.escape(printable(text))

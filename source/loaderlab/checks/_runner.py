@@ -18,11 +18,13 @@ from loaderlab.checks._rules import (
     order,
     overlap,
     randomness,
+    ranks,
     samples,
     shards,
     skipped,
     stale,
     streams,
+    threads,
     values,
     workers,
 )  # fmt: skip
@@ -32,7 +34,7 @@ from loaderlab.checks._settings import Settings
 # The rules that judge all samples come last, because they read on with the time that is left.
 _SUBJECTS = (workers, coverage, order, overlap, streams, loop, shards, mutation, randomness, files)
 RULES: list[Rule] = [
-    r for each in (*_SUBJECTS, stale, samples, batches, values) for r in each.RULES
+    r for each in (*_SUBJECTS, ranks, threads, stale, samples, batches, values) for r in each.RULES
 ]
 _STATES = ("finding", "advice", "skipped", "passed")
 # A dataset that does not get back what it wrote could show these bugs without having them.
@@ -40,10 +42,15 @@ _NEED_WRITES = {"sample-error", "collate-error", "stalled", "inconsistent-sample
 _NEED_WRITES |= {"missing-samples", "duplicate-samples", "constant-samples", "mutated-data"}
 
 
+def _applies(rule: Rule, settings: Settings) -> bool:
+    is_wanted = not settings.only or settings.only in rule.codes.split()
+    return is_wanted and bool(rule.applies(settings))
+
+
 def run_rules(sandbox: Sandbox) -> None:
     """In the host: publish the verdicts of each rule that applies, as soon as they are known."""
     for position, rule in enumerate(RULES):
-        if not rule.applies(sandbox.settings):
+        if not _applies(rule, sandbox.settings):
             continue
         try:
             verdicts = list(rule.judge(rule.observe(sandbox), sandbox.settings))
@@ -61,7 +68,7 @@ def account(published: Iterable[tuple[str, Any]], settings: Settings) -> Report:
     heard, by_code = {each[0]: each[1] for each in results}, dict[str, list[Verdict]]()
     for position, rule in enumerate(RULES):
         silence = "its rule gave no verdict." if position in heard else "the check ended early."
-        for code in rule.codes.split() if rule.applies(settings) else ():
+        for code in rule.codes.split() if _applies(rule, settings) else ():
             own = [each for each in heard.get(position, ()) if code in each.codes.split()]
             by_code.setdefault(code, []).extend(own or [skipped(code, silence)])
     report, reasons = Report(_has_read=has_read), dict[str, list[str]]()

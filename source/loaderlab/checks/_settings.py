@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from loaderlab.tracing import Run
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -30,6 +32,9 @@ class Settings:
     sends_definitions: bool = False  # whether loaderlab.setup() is in force
     main: tuple[str | None, str | None] | None = None  # a __main__ that is safe to import again
     watched: list[list[Any]] | None = None  # each epoch's batches of keys in the user's loop
+    run: Run | None = None  # the whole record of that loop
+    in_script: bool = False  # whether `loaderlab run` asks, which itself compares the ranks
+    only: str = ""  # a code, if only its rules are to run
 
     @property
     def probe_workers(self) -> int:

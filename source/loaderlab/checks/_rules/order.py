@@ -28,6 +28,12 @@ for epoch in range(epochs):
 _SEED_ONCE = """\
 generator = torch.Generator().manual_seed(0)  # seed once, not in each epoch or in __iter__
 DataLoader(..., sampler=RandomSampler(dataset, generator=generator))"""
+_NEW_PASSES = """\
+def forever(loader):  # in place of itertools.cycle(loader)
+    while True:
+        yield from loader"""
+#: The order is meant to change, and only the real loop can show whether it does.
+TOO_EARLY = "the watched loop has not yet run two epochs."
 _FEW_ORDERS = 500  # With fewer possible orders, two epochs can agree by chance.
 
 
@@ -40,7 +46,23 @@ def judge(order: sampler.Order, settings: Settings) -> Verdicts:
     elif order.shuffles == "never" or (order.shuffles, settings.watched) == ("always", None):
         yield passed(_CODE)
     else:
-        yield _not_watched("sampler", settings) or _judge_watched(order, settings)
+        yield judge_loop(order, settings)
+
+
+def judge_loop(order: sampler.Order, settings: Settings) -> Verdict:
+    """Did the real loop get a new order in each epoch, from a loader that is meant to shuffle?"""
+    if settings.run and any(epoch._cycled for epoch in settings.run.epochs):
+        return replayed()
+    owner = "dataset" if settings.iterable else "sampler"
+    return _not_watched(owner, settings) or _judge_watched(order, owner, settings)
+
+
+def replayed() -> Verdict:
+    message = (
+        "itertools.cycle() keeps the batches of the first epoch in memory and replays them, so "
+        "every epoch has the same order and the same augmentations."
+    )
+    return found(_CODE, message, _NEW_PASSES)
 
 
 def _whole_epochs(settings: Settings) -> list[int]:
@@ -56,11 +78,11 @@ def _not_watched(owner: str, settings: Settings) -> Verdict | None:
             _CODE, f"the order changes only if your loop calls {owner}.set_epoch(). {how}"
         )
     if len(_whole_epochs(settings)) < 2:
-        return skipped(_CODE, "the watched loop has not yet run two epochs.")
+        return skipped(_CODE, TOO_EARLY)
     return None
 
 
-def _judge_watched(order: sampler.Order, settings: Settings) -> Verdict:
+def _judge_watched(order: sampler.Order, owner: str, settings: Settings) -> Verdict:
     # The last two, since a pass for statistics before the loop may rightly equal its first epoch.
     earlier, later = _whole_epochs(settings)[-2:]
     epochs = [list(filter(None, (settings.watched or [])[each])) for each in (earlier, later)]
@@ -74,12 +96,11 @@ def _judge_watched(order: sampler.Order, settings: Settings) -> Verdict:
         return passed(_CODE)
     if math.perm(max(order.rows or 0, len(keys)), min(len(keys), 10)) < _FEW_ORDERS:
         return skipped(_CODE, f"epochs of {len(keys)} samples can agree by chance.")
-    message = f"Epochs {earlier} and {later} of your loop had the same order, {show(keys)}:"
+    example = "" if settings.iterable else f", {show(keys)}"
+    message = f"Epochs {earlier} and {later} of your loop had the same order{example}:"
     if order.shuffles == "always":
         return found(_CODE, f"{message} the seed is reset each epoch.", _SEED_ONCE)
-    return found(
-        _CODE, f"{message} sampler.set_epoch() was not called.", _SET_EPOCH.format("sampler")
-    )
+    return found(_CODE, f"{message} {owner}.set_epoch() was not called.", _SET_EPOCH.format(owner))
 
 
 def observe_stream(sandbox: Sandbox) -> list[list[Digests]]:

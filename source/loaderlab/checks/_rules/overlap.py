@@ -30,6 +30,8 @@ _SPLIT_ONCE = """\
 # Split once, and take both parts from that one split:
 generator = torch.Generator().manual_seed(0)
 train_set, val_set = random_split(dataset, [0.8, 0.2], generator=generator)"""
+#: How the advice begins that a script scores its own training data.
+INSIDE = "Every row of this loader is also in the training loader."
 Row = tuple[Any, Any]  # a source, and a position in it
 
 
@@ -49,15 +51,18 @@ def judge(sides: list[Side], settings: Settings) -> Verdicts:
     (ours, theirs), sources = sides, _common_sources(sides)
     shared = {name: theirs.rows[row] for row, name in ours.rows.items() if row in theirs.rows}
     equal = {name: theirs.values[x] for x, name in ours.values.items() if x in theirs.values}
+    other = "The training loader" if settings.in_script else "`against`"
+    if settings.in_script and shared and shared.keys() == set(ours.rows.values()):
+        message = f"{INSIDE} That is right for a training score, and wrong for a validation score."
+        yield found(_CODE, message, _SPLIT_ONCE, "advice")
+        return
     for here, there in itertools.islice((shared or equal).items(), 1):
         example = f"for example, this loader's {here} is its {there}."
         example += " A score on rows that the model was trained on is too good."
         if shared:
-            yield found(
-                _CODE, f"`against` has {len(shared):,} of these rows: {example}", _SPLIT_ONCE
-            )
+            yield found(_CODE, f"{other} has {len(shared):,} of these rows: {example}", _SPLIT_ONCE)
         elif not sources - {_FILES, _MEMORY}:
-            message = f"`against` has rows with exactly the values of {len(equal):,} of these:"
+            message = f"{other} has rows with exactly the values of {len(equal):,} of these:"
             yield found(_CODE, f"{message} {example}", _SPLIT_ONCE, "advice")
     if not sources and not (ours.values and theirs.values):
         yield skipped(

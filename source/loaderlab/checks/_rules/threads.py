@@ -3,9 +3,9 @@
 import math
 from statistics import median_low
 
-from loaderlab.checks._rules import Verdict, Verdicts, passed, skipped
+from loaderlab.checks._rules import Rule, Verdict, Verdicts, passed, skipped
 from loaderlab.tracing import Run
-from loaderlab.tracing._workers import FULL, measure_load, name_cpus
+from loaderlab.tracing._workers import FULL, busy_workers, measure_load, name_cpus
 
 _CODE = "too-many-threads"
 #: A few more busy workers than CPUs cost little, and they keep the CPUs from standing idle.
@@ -36,10 +36,11 @@ def judge_threads(run: Run) -> Verdicts:
         return
 
     workers, cpus, threads = load.workers, load.cpus, 1 + median_low(pools)
+    busy = busy_workers(run, load)
     if load.knows_queue:
         works = load.working > load.waiting
-        pools_compete = works and workers * threads * load.busy > cpus
-        workers_compete = works and workers * load.busy > max(_TOO_MANY * cpus, cpus + 1)
+        pools_compete = works and busy * threads > cpus
+        workers_compete = works and busy > max(_TOO_MANY * cpus, cpus + 1)
     else:
         is_full = load.cpus_used >= FULL * cpus
         pools_compete, workers_compete = is_full and workers * threads > cpus, False
@@ -67,10 +68,20 @@ def judge_threads(run: Run) -> Verdicts:
         yield Verdict(
             "advice",
             _CODE,
-            f"Each of the {workers} workers needs a CPU for {load.busy:.0%} of its time, but "
+            f"Each of the {workers} workers needs a CPU for {busy / workers:.0%} of its time, but "
             f"{limit}. The workers take turns, each needs its own memory, and the training "
             "loop has to compete with them.",
             f"loader = DataLoader(..., num_workers={enough})",
         )
     else:
         yield passed(_CODE)
+
+
+RULES = [
+    Rule(
+        _CODE,
+        lambda settings: settings.run and settings.workers,
+        lambda sandbox: sandbox.settings.run,
+        lambda run, _: judge_threads(run),
+    )
+]

@@ -1,0 +1,223 @@
+"""Give each loader its verdicts: those of its check, and those that the real loop shows."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from loaderlab._run._merge import Entry, Seen, SeenPass
+from loaderlab.checks._codes import CODES
+from loaderlab.checks._report import Finding, Report
+from loaderlab.checks._rules import Verdict, Verdicts, found, order, overlap, passed, ranks, skipped
+from loaderlab.checks._rules.sampler import Order
+from loaderlab.checks._rules.threads import judge_threads
+from loaderlab.checks._settings import Settings
+
+_STATES = ("finding", "advice", "skipped", "passed")
+#: A check that comes after the loop may find the files closed or deleted, and see these.
+_NEED_THE_DATA = {"sample-error", "stalled", "missing-samples", "wrong-length"}
+_COMPARED_LOADERS = 3  # of those that one line makes
+
+
+def judge(entries: list[Entry], *, checks: bool) -> dict[Entry, Report]:
+    verdicts = {entry: list(_judge_alone(entry, checks)) for entry in entries}
+    side_by_side = defaultdict[tuple[Any, ...], list[Entry]](list)
+    for entry in entries:
+        if entry.about["ranks"] > 1 and not entry.about["intent"]["dispatched"]:
+            side_by_side[entry.role, entry.about["made_at"], entry.about["dataset"]].append(entry)
+    for group in side_by_side.values():
+        between = list(_judge_ranks(group))
+        for entry in group:
+            verdicts[entry] = between + verdicts[entry]
+    return {entry: _account(entry, own) for entry, own in verdicts.items()}
+
+
+def _account(entry: Entry, verdicts: list[Verdict]) -> Report:
+    checks = [each["report"] for each in _checks_of(entry) if each["against"] is None]
+    has_read = entry.tally.batches > 0 and all(each["_has_read"] for each in checks)
+    report, reasons = Report(_has_read=has_read), defaultdict[str, list[str]](list)
+    for code in CODES:
+        if not (own := [each for each in verdicts if code in each.codes.split()]):
+            continue
+        state, _, message, fix = min(own, key=lambda each: _STATES.index(each.state))
+        if state == "skipped":
+            reasons[message].append(code)
+        elif state == "passed":
+            report.passed.append(code)
+        else:
+            entries = report.findings if state == "finding" else report.advice
+            entries.append(Finding(code, message, fix, CODES[code].lesson))
+    report.skipped.extend(f"{', '.join(codes)}: {reason}" for reason, codes in reasons.items())
+    report.skipped.extend(each.message for each in verdicts if not each.codes)
+    return report
+
+
+def _settings(entry: Entry, **more: Any) -> Settings:
+    settings = entry.about["settings"]
+    return Settings(
+        training=entry.role != "evaluation",
+        iterable=entry.about["intent"]["iterable"],
+        workers=settings["num_workers"],
+        batch_size=settings["batch_size"],
+        drop_last=settings["drop_last"],
+        in_order=settings["in_order"] is not False,
+        **more,
+    )
+
+
+def _checks_of(entry: Entry) -> list[dict[str, Any]]:
+    training = entry.role != "evaluation"
+    return [
+        check for each in entry.loaders for check in each.checks if check["training"] == training
+    ]
+
+
+def _judge_alone(entry: Entry, checks: bool) -> Verdicts:
+    own = [
+        v for each in _checks_of(entry) if each["against"] is None for v in _of_check(entry, each)
+    ]
+    if not own:
+        why = "the run ended before its check" if checks else "--no-check was given"
+        yield skipped("", f"the codes of loaderlab.check: {why}.")
+    waits = [each for each in own if each.message == order.TOO_EARLY]
+    yield from (each for each in own if each not in waits)
+    if entry.role != "evaluation":
+        # Without a check, the sampler's type says whether the order is meant to change.
+        is_known = any("same-order" in each.codes for each in own)
+        yield from _judge_order(
+            entry, bool(waits) if is_known else entry.about["intent"]["shuffles"]
+        )
+    elif checks:
+        yield from _judge_split(entry)
+    if entry.about["settings"]["num_workers"]:
+        yield from judge_threads(entry.run())
+    for each in entry.loaders:
+        if re.search("killed by signal|exited unexpectedly", each.error):  # perhaps by the user
+            yield skipped("sample-error", each.error)
+        elif each.error and not any(v.state == "finding" and "error" in v.codes for v in own):
+            code = "stalled" if "DataLoader timed out" in each.error else "sample-error"
+            yield found(code, each.error, "# The traceback that the script printed shows the line.")
+
+
+def _of_check(entry: Entry, check: dict[str, Any]) -> Verdicts:
+    report, has_run_well = check["report"], not any(each.error for each in entry.loaders)
+    for state, name in (("finding", "findings"), ("advice", "advice")):
+        for each in report[name]:
+            if check["late"] and has_run_well and each["code"] in _NEED_THE_DATA:
+                reason = "your loop did not meet this, and the data may have been gone by the time"
+                yield skipped(each["code"], f"{reason} of the check: {each['message']}")
+            else:
+                yield Verdict(state, each["code"], each["message"], each["fix"])
+    for line in report["skipped"]:
+        codes, _, reason = line.partition(": ")
+        yield skipped(codes.replace(",", ""), reason)
+    yield from map(passed, report["passed"])
+
+
+def _judge_order(entry: Entry, shuffles: bool) -> Verdicts:
+    if not shuffles:
+        return
+    if any("cycled" in each.events for each in entry.loaders):
+        yield order.replayed()
+        return
+    passes = [(loader.process, one) for loader in entry.loaders for one in loader.passes]
+    passes = [pair for pair in passes if pair[1].tally.updates] or passes
+    # A script that trains several models may rightly start each with the same seed.
+    last = [(process, one.optimizer) for process, one in passes[-1:]]
+    epochs = [one for process, one in passes if (process, one.optimizer) in last]
+    sampler = Order(entry.about["length"])
+    sampler.shuffles = "by epoch" if entry.about["intent"]["by_epoch"] else "always"
+    verdicts = [
+        order.judge_loop(sampler, _settings(entry, watched=watched))
+        for watched in _orders(entry, epochs)
+    ] or [skipped("same-order", "no field of the stream's items tells one item from another.")]
+    verdict = min(verdicts, key=lambda each: _STATES.index(each.state))
+    if verdict.message == order.TOO_EARLY:
+        verdict = skipped("same-order", "the loop did not run two epochs.")
+    yield verdict
+
+
+def _orders(entry: Entry, epochs: list[SeenPass]) -> Iterator[list[list[Any]]]:
+    """Each epoch's batches of keys. For a stream, each field that varies can stand for the keys."""
+    if not entry.about["intent"]["iterable"] or len(epochs) < 2:
+        yield [one.keys for one in epochs]
+        return
+    first = [item for batch in epochs[0].items for item in batch]
+    for path in first[0] if first else ():
+        if 2 * len({item.get(path) for item in first}) > len(first):
+            yield [[[x.get(path) for x in batch] for batch in one.items] for one in epochs]
+
+
+def _judge_split(entry: Entry) -> Verdicts:
+    for loader in entry.loaders:
+        comparisons = [each for each in loader.checks if each["against"] is not None]
+        for position, check in enumerate(comparisons):
+            other = loader.process.loaders[check["against"]].about["made_at"]
+            later = (loader.process.loaders[c["against"]] for c in comparisons[position + 1 :])
+            has_later_fold = any(each.about["made_at"] == other for each in later)
+            for verdict in _of_check(entry, check):
+                # A score before a fold's training met the last fold's training loader.
+                if not (has_later_fold and verdict.message.startswith(overlap.INSIDE)):
+                    named = verdict.message.replace("training loader", f"training loader ({other})")
+                    yield verdict._replace(message=named)
+    processes = {each.process for each in entry.loaders}
+    has_training = any(x.role == "training" for p in processes for x in p.loaders.values())
+    if has_training and not any(c["against"] is not None for c in _checks_of(entry)):
+        yield skipped("split-overlap", "it was not read to its end after training had begun.")
+
+
+def _judge_ranks(group: list[Entry]) -> Verdicts:
+    by_rank = defaultdict[int, list[Seen]](list)
+    for entry in group:
+        by_rank[entry.about["rank"]] += entry.loaders
+    first, settings = group[0].about, _settings(group[0])
+    world, intent = first["ranks"], first["intent"]
+    codes = ranks.CODES if settings.training else "rank-overlap"
+    if len(by_rank) < world:
+        seen = f"this loader was seen on {len(by_rank)} of {world} ranks."
+        yield skipped(codes, f"{seen} If the others ran on other machines, use `loaderlab merge`.")
+    if len(by_rank) < 2:
+        return
+    in_order = (sorted(each, key=lambda x: x.about["slot"]) for each in by_rank.values())
+    for loaders in list(zip(*in_order, strict=False))[:_COMPARED_LOADERS]:
+        epochs = list(zip(*map(_epochs, loaders), strict=False))
+        whole = [each for each in epochs if any(one.tally.finished for one in each)]
+        for passes in whole[:2] or epochs[:1]:
+            sharing = ranks.Sharing(
+                list(map(_share, loaders, passes)),
+                world,
+                gathers=any("gathers" in each.process.events for each in loaders),
+                **{name: intent[name] for name in _SHARING},
+            )
+            yield from ranks.judge(sharing, settings)
+
+
+_SHARING = ("divisions", "covers", "repeats", "by_accelerate")
+
+
+def _epochs(loader: Seen) -> list[SeenPass]:
+    """Its passes, without a look at the data that only one rank may have had."""
+    return [one for one in loader.passes if one.tally.updates] or loader.passes
+
+
+def _share(loader: Seen, one: SeenPass) -> ranks.Share:
+    share = ranks.Share(
+        rank=loader.about["rank"],
+        batches=one.tally.batches,
+        finished=bool(one.tally.finished),
+        all_rows=one.all_rows and one.rows is not None,
+        length=loader.about["length"] or 0,
+        subset=loader.subset,
+        data=loader.about["data"],
+        items=[item for batch in one.items for item in batch],
+        all_items=one.all_items and len(one.items) == one.tally.batches > 0,
+        draws=one.draws,
+    )
+    share.all_items &= share.finished
+    if one.rows is not None:
+        share.rows = one.rows
+        # The samples are matched with the rows by position, up to the first batch with a gap.
+        sizes = zip(one.items, one.keys, strict=False)
+        whole = next((n for n, (a, b) in enumerate(sizes) if len(a) != len(b)), len(one.keys))
+        share.items = [item for batch in one.items[: whole + 1] for item in batch]
+    return share
