@@ -272,6 +272,8 @@ assert scores["DistributedEvalSampler"] == scores["one process"] == [3, 7]
 # - Give the sampler the same seed on all ranks, but add the rank to the augmentation seeds.
 # - Validate with ``DistributedEvalSampler``, and add up the counts after the loop.
 #
+# A training library does some of this for you: see :doc:`/lessons/3_order/55_frameworks`.
+#
 # Next lesson: :doc:`/lessons/3_order/50_streams_over_ranks`.
 #
 # Exercises

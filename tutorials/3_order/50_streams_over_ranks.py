@@ -285,7 +285,7 @@ assert matched[4] == [(0, 4), (1, 0)], "Rank 1 is in its next epoch in the fifth
 # - Divide something cheap, such as file names, and list it in the same order everywhere.
 # - All ranks must take the same number of steps, so stop early or count steps.
 #
-# Next lesson: :doc:`/lessons/3_order/60_resuming`.
+# Next lesson: :doc:`/lessons/3_order/55_frameworks`.
 #
 # Exercises
 # ---------
