@@ -11,9 +11,9 @@ from tests.lessons import runners, steps
 from tests.lessons.shape import shape_problems
 
 
-def pair(text):
-    batch_size, workers = map(int, text.split(","))
-    return batch_size, workers
+def value_set(text):
+    batch_size, workers, factor = text.split(",") if text.count(",") == 2 else [*text.split(","), 1]
+    return int(batch_size), int(workers), float(factor)
 
 
 def main():
@@ -24,9 +24,10 @@ def main():
     parser.add_argument(
         "--values",
         nargs="*",
-        type=pair,
-        metavar="BATCH_SIZE,WORKERS",
-        help="run again with these values, or with those of the tests if none follows",
+        type=value_set,
+        metavar="BATCH_SIZE,WORKERS[,FACTOR]",
+        help="run again with these values, or with those of the tests if none follows. FACTOR "
+        "multiplies the sizes of the datasets",
     )
     options = parser.parse_args()
     values = [] if options.values is None else options.values or steps.OTHER_VALUES

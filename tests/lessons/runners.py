@@ -67,8 +67,8 @@ def play(lesson, method, values=(), seconds=SECONDS):
     notebook = to_notebook(lesson, link_lessons=True)
     cells = [cell["source"] for cell in notebook["cells"] if cell["cell_type"] == "code"]
     plan = steps.as_written(cells, puzzle=lesson.parent.name == "puzzles")
-    for batch_size, workers in values:
-        plan += steps.with_values(cells, batch_size, workers)
+    for each in values:
+        plan += steps.with_values(cells, *each)
     plan.append(steps.LAST)
     problems, results = in_kernel(plan, method, seconds * (1 + len(values)))
 

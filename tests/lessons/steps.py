@@ -1,6 +1,7 @@
 """What a reader does with a notebook, as a list of steps, and what each step must give."""
 
 import ast
+import math
 import re
 from dataclasses import dataclass
 
@@ -8,14 +9,32 @@ from loaderlab._claims import NOTE
 from loaderlab._exercises import CORRECT, NOT_ATTEMPTED, WRONG, find_exercise
 from loaderlab._site.contain import complains
 
-#: The batch sizes and worker counts that take the place of a lesson's own.
-OTHER_VALUES = [(1, 3), (5, 1), (64, 0)]
+#: A batch size and a worker count that take the place of a lesson's own, and a factor for the
+#: sizes of its datasets.
+OTHER_VALUES = [(1, 3, 1), (5, 1, 0.2), (64, 0, 1.3)]
+#: A dataset is never made smaller than this, so that it can be split, or shared by two ranks.
+FEWEST_SAMPLES = 2
 #: These start processes that import torch, so each further run takes up to a minute. They get one.
-SLOW_TO_REPEAT = ("50_multiprocessing_context", "90_memory", "50_streams_over_ranks")
+SLOW_TO_REPEAT = (
+    "50_multiprocessing_context",
+    "90_memory",
+    "50_streams_over_ranks",
+    "55_frameworks",
+)
 PARTS_WITH_OTHER_VALUES = ("1_batches", "2_workers", "3_order")
 
 _BATCH_SIZE = re.compile(r"\b(batch_size=|BATCH_SIZE = )\d+")
 _WORKERS = re.compile(r"\b(num_workers=|NUM_WORKERS = )\d+")
+_DATASET_SIZE = re.compile(
+    r"""(
+        (?<![\w.]) [A-Z]\w* \( (?:size=)?  # ToyDataset(12), but not nn.Linear(12, 1)
+      | __init__\(size=
+      | def\ __len__\(self\): \s+ return[ ]
+      | (?:Loader\( | Sampler\( | shard\( | \bdataset\ =\ ) range\(
+      | \b NUM_(?:IMAGES|RECORDS) \ =[ ]
+    ) (\d[\d_]*)""",
+    re.VERBOSE,
+)
 _NEEDS_WORKERS = "# needs workers"
 
 
@@ -94,21 +113,26 @@ def _answers(name, call):
     yield Step(f"{name}, solution", f"{exercise.solution}\n{call}", verdicts=(CORRECT,))
 
 
-def with_values(cells, batch_size, workers):
+def with_values(cells, batch_size, workers, factor=1):
     """All the cells once more, from an empty namespace, if the values change any of them."""
     marked = [code for code in cells if _NEEDS_WORKERS in code]
     constant_is_needed = any("NUM_WORKERS" in code for code in marked)
+
+    def resize(found):
+        return f"{found[1]}{max(math.ceil(factor * int(found[2])), FEWEST_SAMPLES)}"
 
     def change(code):
         keeps_workers = code in marked or (constant_is_needed and "NUM_WORKERS = " in code)
         if workers or not keeps_workers:
             code = _WORKERS.sub(rf"\g<1>{workers}", code)
+        if factor != 1:
+            code = _DATASET_SIZE.sub(resize, code)
         return _BATCH_SIZE.sub(rf"\g<1>{batch_size}", code)
 
     changed = [change(code) for code in cells]
     if changed == cells:
         return []
-    values = f"with batch_size={batch_size} and num_workers={workers}"
+    values = f"with batch_size={batch_size}, num_workers={workers} and {factor} times the samples"
     return [Step("Forgetting all names", "%reset -f", strict=False)] + [
         Step(f"{_label(number, code)}, {values}", code, strict=False)
         for number, code in enumerate(changed, 1)

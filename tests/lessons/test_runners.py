@@ -129,6 +129,25 @@ def test_other_values_spare_a_cell_that_needs_workers():
     assert steps.with_values(["x = 1"], 7, 3) == []
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "ToyDataset({}, delay=0.5)",
+        "Stream(size={})",
+        "super().__init__(size={})",
+        "def __len__(self):\n    return {}",
+        "DataLoader(range({}))",
+        "dataset = range({})",
+        "NUM_RECORDS = {}",
+    ],
+)
+def test_other_values_resize_the_datasets_and_nothing_else(code):
+    rest = "\nnn.Linear(10, 10)\nfor epoch in range(10): shuffle(buffer_size=10)"
+    for factor, size in [(0.01, 2), (0.25, 3), (3, 30)]:
+        _, step = steps.with_values([code.format("1_0") + rest], 7, 3, factor)
+        assert step.code == code.format(size) + rest
+
+
 def test_the_site_folds_code_and_solutions_but_not_output(tmp_path):
     name, made = next(iter(exercises_of("padding_sequences").items()))
     code = f"# %%\n# Text.\n\n# Folded: a <b>\nprint(6 * 7)\n\n# %%\n# .. solution:: {name}"

@@ -35,7 +35,8 @@ from loaderlab.lesson import scratch_folder
 root = scratch_folder()  # An empty folder, which is deleted when Python exits.
 names = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 scans, targets = load_digits(return_X_y=True)
-for number in range(1000):
+NUM_IMAGES = 1000
+for number in range(min(NUM_IMAGES, len(scans))):
     pixels, digit = scans[number].reshape(8, 8), targets[number]
     path = root / names[digit] / f"{number:04d}.png"
     path.parent.mkdir(exist_ok=True)

@@ -228,7 +228,7 @@ assert sorted(arrived) == list(range(len(dataset))), "Each sample arrives once."
 # would.
 
 
-# Folded: unordered_epoch() delays one sample until the loop has received four others
+# Folded: unordered_epoch() delays one sample until the loop has received half of them
 class Delayed(ToyDataset):
     def __init__(self, slow_index):
         super().__init__(size=8)
@@ -245,7 +245,7 @@ def unordered_epoch(seed, slow_index):
     dataset, samples = Delayed(slow_index), []
     for sample in DataLoader(dataset, None, num_workers=NUM_WORKERS, in_order=False):
         samples.append(sample)
-        if len(samples) == 4:
+        if len(samples) == len(dataset) // 2:
             dataset.release.set()
     return samples
 

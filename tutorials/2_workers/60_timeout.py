@@ -111,7 +111,7 @@ assert [i for batch in rest for i in batch] == list(range(8, 24)), "No batch is 
 moment = loader.run.epochs[0].end - (ended - timed_out)
 plots.timeline(
     {"timeout=1": loader.run},
-    marks={"timeout error": moment},
+    marks={"timeout error": moment} if caught.message else {},
     title="Does a timeout stop the worker?",
 )
 
