@@ -1,8 +1,12 @@
 """The arithmetic of a summary, on records with known times."""
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
-from loaderlab.tracing import Batch, Epoch, Run
+from loaderlab import trace
+from loaderlab.tracing import Batch, Epoch, Run, Summary
+from tests.tracing.datasets import Stream
 
 
 def batch(worker, *times, epoch=0):
@@ -48,3 +52,30 @@ def test_time_between_epochs_is_left_out_and_from_epoch_starts_at_zero():
     assert run.from_epoch(1) == Run([first], [Epoch(0, 2, True)])
     with pytest.raises(ValueError, match="no epoch 2"):
         run.from_epoch(2)
+
+
+@pytest.mark.parametrize(
+    "dataset, options, count, unit",
+    [
+        ([torch.zeros(256, 4)] * 3, {"batch_size": None}, 3, "batches"),
+        (Stream(3), {"batch_size": None}, 3, "batches"),
+        (Stream(3), {"batch_size": 2}, 3, "samples"),
+        (torch.zeros(5), {"batch_size": None, "sampler": [[0, 1, 2], [3, 4]]}, 5, "samples"),
+    ],
+)
+def test_batches_of_unknown_size_are_not_called_samples(dataset, options, count, unit):
+    summary = trace(DataLoader(dataset, **options)).summary()
+    assert summary.samples_per_second * summary.seconds == pytest.approx(count)
+    assert str(summary).split()[1] == f"{unit}/s"
+
+
+def test_a_summary_can_be_built_from_its_first_six_fields():
+    summary = Summary(2.0, 4.0, 1.0, 0.5, {"step": 2.0}, "step")
+    assert str(summary).endswith("largest cost: step (step 100%)")
+
+
+@pytest.mark.parametrize("worker", [None, 0])
+def test_the_wait_of_a_wrapper_that_reads_ahead_is_the_making_of_the_next_batch(worker):
+    first, second = batch(worker, 0, 4, 4, 0, 8, 9), batch(worker, 4, 8, 8, 9, 9, 10)
+    costs = Run([first, second], [Epoch(0, 10, True)]).summary().costs
+    assert {name: seconds for name, seconds in costs.items() if seconds} == {"fetch": 8, "step": 2}

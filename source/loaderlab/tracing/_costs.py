@@ -1,5 +1,6 @@
 """Say what the training loop was doing, or waiting for, in each second of a run."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -22,7 +23,9 @@ def split_time(run: "Run") -> dict[str, float]:
         costs["fetch"] += seconds * fetching
         costs["collate"] += seconds * (1 - fetching)
 
-    for batch, following in zip(run.batches, _next_of_same_worker(run.batches), strict=True):
+    successors = _successors(run.batches, lambda batch: batch.epoch)
+    of_same_worker = _successors(run.batches, lambda batch: (batch.epoch, batch.worker))
+    for batch, successor, following in zip(run.batches, successors, of_same_worker, strict=True):
         costs[ends] += batch.wait_start - clock[batch.epoch]  # iter(loader)
         clock[batch.epoch] = batch.step_end
         costs["step"] += batch.step_end - batch.received
@@ -31,6 +34,12 @@ def split_time(run: "Run") -> dict[str, float]:
         before = min(max(batch.fetch_start - batch.wait_start, 0.0), waited)
         after = min(max(batch.received - batch.collate_end, 0.0), waited)
         blame_making(batch, max(waited - before - after, 0.0))
+        # Some wrappers, as accelerate's, hand over a batch only when they have the next one too.
+        if successor and _taken(successor) <= batch.received:
+            ready = max(batch.wait_start, _taken(batch))
+            ahead = min(max(successor.collate_end - ready, 0.0), after)
+            blame_making(successor, ahead)
+            after -= ahead
         if batch.worker is None:
             costs["other"] += before + after
             continue
@@ -50,10 +59,16 @@ def split_time(run: "Run") -> dict[str, float]:
     return costs
 
 
-def _next_of_same_worker(batches: list["Batch"]) -> list["Batch | None"]:
-    latest: dict[tuple[int, int | None], Batch] = {}
+def _taken(batch: "Batch") -> float:
+    """When the main process had the batch."""
+    return batch.collate_end if batch.arrived is None else batch.arrived
+
+
+def _successors(batches: list["Batch"], key: Callable[["Batch"], object]) -> list["Batch | None"]:
+    """For each batch, the next one that has the same key."""
+    latest: dict[object, Batch] = {}
     following = []
     for batch in reversed(batches):
-        following.append(latest.get((batch.epoch, batch.worker)))
-        latest[batch.epoch, batch.worker] = batch
+        following.append(latest.get(key(batch)))
+        latest[key(batch)] = batch
     return following[::-1]

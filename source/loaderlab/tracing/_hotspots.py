@@ -16,14 +16,16 @@ from torch.utils.data import Dataset
 if TYPE_CHECKING:
     from loaderlab.tracing._records import Batch
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = tuple(
     os.path.normcase(os.path.realpath(folder)) + os.sep
     for folder in (
         sysconfig.get_path("stdlib"),
         os.path.dirname(torch.__file__),
-        os.path.dirname(os.path.dirname(__file__)),
+        _PACKAGE,
     )
 )
+_HOOKS = tuple(os.path.join(_PACKAGE, name) for name in ("tracing", "_run", "_torch.py"))
 _CALLS = {"__call__", "forward", "_wrapped_call_impl"}  # The last is nn.Module's __call__.
 _READS = {"__getitem__", "__getitems__", "__iter__", "__next__"}
 _LONGEST_SOURCE = 100
@@ -74,7 +76,7 @@ def locate(stack: list[tuple[FrameType, int]], phase: str) -> Place:
             elif in_transform != "user" or code.co_name in _READS:
                 place, in_transform = Place(_function(code), code.co_filename, line, True), ""
             in_container = False
-        elif in_transform == "library":
+        elif in_transform == "library" or _is_plumbing(code.co_filename):
             continue
         elif code.co_name in _CALLS and (called := _self(frame)) is not None:
             kind = type(called)
@@ -89,7 +91,7 @@ def locate(stack: list[tuple[FrameType, int]], phase: str) -> Place:
             continue
         elif code.co_name in _READS and issubclass(kind := type(_self(frame)), Dataset):
             place = Place(f"{kind.__name__}.{code.co_name}", code.co_filename, line)
-        elif place.name == UNSEEN[phase] and not _is_plumbing(code.co_filename):
+        elif place.name == UNSEEN[phase]:
             place = Place(_function(code))
     return place
 
@@ -146,8 +148,7 @@ def _is_users_class(kind: type) -> bool:
 
 def _is_plumbing(file: str) -> bool:
     """Whether this is torch's fetcher or one of our hooks around it."""
-    folder, name = os.path.split(file)
-    return name in ("fetch.py", "_torch.py") or os.path.basename(folder) in ("tracing", "_run")
+    return file.startswith(_HOOKS) or file.endswith(os.path.join("_utils", "fetch.py"))
 
 
 def _self(frame: FrameType) -> Any:

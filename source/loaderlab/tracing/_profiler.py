@@ -1,11 +1,13 @@
 """A sampling profiler for fetch and collate, which is safe inside someone's training script.
 
 The existing profilers do not fit. pyinstrument and cProfile install the interpreter's profile
-hook, which removes the user's own profiler and slows every call. A timer signal reaches only the
+hook, which removes the user's own profiler and slows every call: pyinstrument doubles the time of
+``DataFrame.iloc``. A timer signal reaches only the
 main thread, is missing on Windows, and may be in use. py-spy needs the right to debug a process.
 So one thread looks at the loading thread's stack, at random moments of wall time.
 """
 
+import contextlib
 import gc
 import operator
 import os
@@ -23,8 +25,9 @@ Samples = dict[tuple[str, Place], float]
 #: The mean seconds between samples. It grows, since a long run has enough samples anyway.
 _FIRST_INTERVAL, _LAST_INTERVAL, _GROWTH = 0.002, 0.02, 1.004
 #: The sampling thread needs the GIL. By default it would wait 5 ms for it, or until the loading
-#: thread gives it up, so nearly every sample would land on a call that releases the GIL.
-_SWITCH_INTERVAL = 1e-5
+#: thread gives it up, so nearly every sample would land on a call that releases the GIL. With
+#: much less than this, the loading thread takes the GIL back before its stack has been read.
+_SWITCH_INTERVAL = 2e-5
 #: The thread ends when nothing was fetched for this long, and starts again when needed.
 _IDLE_SECONDS = 0.5
 
@@ -106,6 +109,7 @@ class _Sampler:
 
     def _run(self, ending: threading.Event) -> None:
         generator = random.Random()  # its own, so that the script's random numbers stay the same
+        _ask_for_exact_timers()
         while True:
             # Random delays, so that the samples do not keep step with a repeating pattern.
             delay = self._interval * generator.uniform(0.25, 1.75)
@@ -134,6 +138,13 @@ class _Sampler:
             # A long call that holds the GIL makes this sample late, and it gets that time too.
             late = max(now - max(due, profile.since), 0.0)
             profile.samples[key] = profile.samples.get(key, 0.0) + delay + late
+
+
+def _ask_for_exact_timers() -> None:
+    """Linux may add 50 microseconds to this thread's waits, and a short line is over by then."""
+    path = f"/proc/{threading.get_native_id()}/timerslack_ns"
+    with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
+        file.write(b"1")
 
 
 def _current_frames() -> dict[int, FrameType]:

@@ -18,8 +18,9 @@ from torch.utils.data import get_worker_info
 
 #: A reading takes about 0.1 ms, so quick batches share one.
 _SECONDS_BETWEEN_READINGS = 0.05
-#: The system counts a thread's time in ticks of 10 to 16 ms, so it takes longer to see a pool run.
-_SECONDS_TO_SEE_A_POOL = 0.3
+#: The system counts a thread's time in ticks of 10 to 16 ms. So threads are compared only when the
+#: loading thread has used this much CPU time.
+_CPU_TO_SEE_A_POOL = 0.1
 #: A thread is busy if it uses this much CPU time for each second that the loading thread uses.
 _BUSY = 0.2
 #: A batch may be a list of a million numbers. Its first objects are enough for an estimate.
@@ -79,7 +80,7 @@ class Meter:
         assert seconds is not None and thread_cpu is not None and process_cpu is not None
         tensors, size = _measure(batch)
         method = multiprocessing.get_start_method(allow_none=True)
-        threads = self._pool.busy_threads(seconds, thread_cpu, process_cpu) if self._workers else 0
+        threads = self._pool.busy_threads(thread_cpu, process_cpu) if self._workers else 0
         count_opencv = getattr(sys.modules.get("cv2"), "getNumThreads", None) if threads else None
         return Usage(
             seconds=seconds,
@@ -117,19 +118,19 @@ class _PoolWatch:
     def __init__(self) -> None:
         self._count: int | None = None
         self._before: dict[int, float] | None = None
-        self._seconds = self._thread_cpu = 0.0
+        self._thread_cpu = 0.0
 
-    def busy_threads(self, seconds: float, thread_cpu: float, process_cpu: float) -> int | None:
+    def busy_threads(self, thread_cpu: float, process_cpu: float) -> int | None:
         if self._before is None:
             if process_cpu - thread_cpu < _BUSY * thread_cpu:
-                return self._count or 0
-            self._before, self._seconds, self._thread_cpu = _cpu_by_thread(), 0.0, 0.0
+                self._count = 0
+            else:
+                self._before, self._thread_cpu = _cpu_by_thread(), 0.0
             return self._count
-        self._seconds += seconds
         self._thread_cpu += thread_cpu
-        if self._seconds >= _SECONDS_TO_SEE_A_POOL:
+        if self._thread_cpu >= _CPU_TO_SEE_A_POOL:
             now, before, self._before = _cpu_by_thread(), self._before, None
-            least = max(_BUSY * self._thread_cpu, 0.015)  # more than one tick
+            least = _BUSY * self._thread_cpu
             busy = {each for each, cpu in now.items() if cpu - before.get(each, 0.0) >= least}
             python = {thread.native_id for thread in threading.enumerate()}
             if threading.get_native_id() in now:

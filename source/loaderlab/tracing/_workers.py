@@ -7,8 +7,8 @@ workers is added to that. The suggestion is the smallest ``n`` that comes close 
 
 import math
 from collections import Counter
-from dataclasses import dataclass
-from statistics import fmean, median
+from dataclasses import dataclass, replace
+from statistics import fmean, median, median_low
 from typing import TYPE_CHECKING, Any
 
 from loaderlab.tracing._costs import split_time
@@ -25,7 +25,8 @@ _START_BY_FORK = 0.015
 _START_BY_SPAWN = 2.0  # The worker imports torch.
 
 #: Batches take different times, so workers that only just keep up on average make the loop wait.
-_HEADROOM = 1.15
+#: This share is added to their time.
+_UNEVEN = 0.15
 #: A further worker costs memory, so it must gain more than this factor.
 _WORTH_A_WORKER = 1.03
 #: The estimate is rough, so only this gain is worth a change of the setting.
@@ -44,9 +45,10 @@ class Load:
     cpus: float
     working: float  # the share of fetch and collate that ran on a CPU
     waiting: float  # the share that waited for something other than a CPU
-    busy: float  # the share of all its time that a worker would run, if a CPU were always free
+    besides: float  # a worker's other CPU time, such as for the transfer, as a share of the same
+    threads: int | None  # that run in a worker, with its pool; None if the run is too short to say
     cpus_used: float  # by all workers together
-    knows_queue: bool  # If not, `waiting` includes waiting for a CPU, and `busy` is too low.
+    knows_queue: bool  # If not, `waiting` includes waiting for a CPU.
 
 
 def measure_load(run: "Run") -> Load | None:
@@ -65,16 +67,18 @@ def measure_load(run: "Run") -> Load | None:
     # A worker's other threads work for the loader. In the main process, they may serve the step.
     helpers = max(total("process_cpu") - total("thread_cpu"), 0.0) if workers else 0.0
     off_cpu = max(total("making") - total("making_cpu") - queued, 0.0)
-    has_pool = any(each["pool_threads"] for each in readings)
+    pools = [each["pool_threads"] for each in readings if each["pool_threads"] is not None]
+    threads = 1 + median_low(pools) if pools else None
     # The loading thread also waits while a Python thread has the GIL. But a native pool spins
     # when it has nothing to do, so its CPU time does not explain a wait.
-    helped = 0.0 if has_pool else min(helpers * total("making") / seconds, off_cpu)
+    helped = 0.0 if (threads or 1) > 1 else min(helpers * total("making") / seconds, off_cpu)
     return Load(
         workers=workers,
         cpus=run._cpus or readings[-1]["cpus"],
         working=min((total("making_cpu") + helped) / total("making"), 1.0),
         waiting=(off_cpu - helped) / total("making"),
-        busy=min(total("thread_cpu") / max(seconds - total("queued"), 1e-9), 1.0),
+        besides=(total("process_cpu") - total("making_cpu") - helped) / total("making"),
+        threads=threads,
         cpus_used=workers * total("process_cpu") / seconds,
         knows_queue=all(each["queued"] is not None for each in readings),
     )
@@ -82,13 +86,22 @@ def measure_load(run: "Run") -> Load | None:
 
 def suggest(run: "Run") -> tuple[int | None, str]:
     """A value for ``num_workers``, and one or two sentences that say why."""
+    if has_thread_workers(run):
+        return None, "The workers are threads, and the estimate holds only for processes."
     load = measure_load(run)
     if load is None:
         return None, "The run has no batch whose CPU time was measured."
     model, current = _fit(run, load), load.workers
     most = max(math.ceil(_MOST_WORKERS_FOR_A_CPU * load.cpus), current)
     if not load.knows_queue and load.cpus_used >= FULL * load.cpus:
-        most = current  # What looks like waiting for storage may be waiting for a CPU.
+        # What looks like waiting for storage may be waiting for a CPU.
+        cpus = name_cpus(load.cpus)
+        return current, f"More workers will not help, because they already fill the {cpus}."
+    if (load.threads or 1) > 1 and busy_workers(run, load) * (
+        load.threads or 1
+    ) >= FULL * load.cpus:
+        cpus = name_cpus(load.cpus)
+        return current, f"More workers will not help, because their thread pools fill the {cpus}."
     seconds = [model.seconds(count) for count in range(most + 1)]
     best = next(n for n, each in enumerate(seconds) if each <= _WORTH_A_WORKER * min(seconds))
     if best > current and seconds[current] < _WORTH_A_CHANGE * seconds[best]:
@@ -104,6 +117,18 @@ def suggest(run: "Run") -> tuple[int | None, str]:
     if all(batch.indices is None for batch in run.batches):
         why += " An iterable dataset must split its data between the workers, or they repeat it."
     return best, why
+
+
+def has_thread_workers(run: "Run") -> bool:
+    """Whether the batches came from workers without being pickled, as MONAI's can."""
+    return any(b.worker is not None and b._usage and "loop" not in b._usage for b in run.batches)
+
+
+def busy_workers(run: "Run", load: Load) -> float:
+    """How many workers would run at once, on average, if a CPU were always free."""
+    model = _fit(run, load)
+    one_batch = (model.cpu + model.waiting) / load.workers
+    return model.cpu / (max(one_batch, model.step + model.transfer) or math.inf)
 
 
 def name_cpus(count: float) -> str:
@@ -124,22 +149,24 @@ class _Model:
     cpus: float
 
     def limits(self, workers: int) -> dict[str, float]:
-        # No more workers can be busy than an epoch has batches.
-        side_by_side = min(workers, self.batches)
-        # Headroom only helps against the loop: a worker that never waits cannot use more CPUs.
+        """The least seconds for a batch that the loop, the CPUs and the workers each allow."""
+        loop = self.step + self.transfer
+        making = (self.cpu + self.transfer + self.waiting) / min(workers, self.batches)
+        # Spare workers can use the time in which others wait, for storage or for the loop.
+        uneven = _UNEVEN * max(self.waiting / workers, min(making, loop))
         return {
-            "loop": self.step + self.transfer,
+            "loop": loop,
             "cpus": (self.cpu + self.step_cpu + 2 * self.transfer) / self.cpus,
-            "workers": (self.cpu + self.transfer + _HEADROOM * self.waiting) / side_by_side,
+            "workers": making + uneven,
         }
 
     def seconds(self, workers: int) -> float:
+        making = self.cpu + self.waiting
         if not workers:
-            return self.cpu / min(self.cpus, 1) + self.waiting + self.step
-        limits = self.limits(workers)
-        alone = (self.cpu + self.transfer + self.waiting) / workers
-        pace = max(*limits.values(), min(_HEADROOM * alone, _HEADROOM * limits["loop"]))
-        return pace + self.start * max(workers / self.cpus, 1) / self.batches
+            return max(making + self.step, (self.cpu + self.step_cpu) / self.cpus)
+        # No step can run while the first batch is made, and nothing is made during the last step.
+        once = self.start * max(workers / self.cpus, 1) + min(making, self.step)
+        return max(self.limits(workers).values()) + once / self.batches
 
 
 def _fit(run: "Run", load: Load) -> _Model:
@@ -152,14 +179,16 @@ def _fit(run: "Run", load: Load) -> _Model:
         _TRANSFER_OF_A_TENSOR * each["tensors"] + _TRANSFER_OF_A_BYTE * each["bytes"]
         for each in readings
     )
+    running, queued = _loop_shares(run)
+    loop_cpu = running * (waited + step)
     if load.workers:
+        # Many Python objects cost more than the estimate, which then shows on both sides.
+        transfer = max(transfer, min(load.besides * making, loop_cpu - step))
         transfer = min(transfer, waited)  # It cannot cost the loop more than the loop waited.
         start = split_time(run)["start-up"] / len(run.epochs) / max(load.workers / load.cpus, 1)
     else:
         start = _START_BY_FORK if readings[-1]["forks"] else _START_BY_SPAWN
 
-    running, queued = _loop_shares(run)
-    loop_cpu = running * (waited + step)
     own_cpu = transfer if load.workers else load.working * making
     step_cpu = min(max(loop_cpu - own_cpu, 0.0), step * load.cpus)
     if step_cpu:
@@ -212,23 +241,19 @@ def _loop_shares(run: "Run") -> tuple[float, float]:
 
 def _why_no_more(model: _Model, best: int, current: int) -> str:
     limits = model.limits(best + 1)
+    limit = max(limits, key=limits.__getitem__)
     making = model.cpu + model.waiting
-    if making < 0.1 * model.step or (best and limits["loop"] == max(limits.values())):
-        cause = "the step" if model.step > model.transfer else "the transfer of the batches"
-        reason = f"{cause} sets the speed"
-    elif making < 2 * model.transfer:
-        reason = "a batch is about as quick to make as to transfer from a worker"
-    elif _WORTH_A_CHANGE * max(limits.values()) < model.seconds(best) - (
-        model.start * max(best / model.cpus, 1) / model.batches if best else 0.0
-    ) and math.isfinite(model.batches):
-        reason = "an epoch is too short to pay for starting them (see persistent_workers)"
-    elif limits["cpus"] == max(limits.values()):
-        reason = f"the work already fills the {name_cpus(model.cpus)} that the loader may use"
-    elif best >= model.batches:
-        reason = "an epoch has no more batches to share out"
-    elif limits["loop"] == max(limits.values()):
+    endless = replace(model, batches=math.inf)
+    if model.step > model.transfer and (limit == "loop" or making < _UNEVEN * model.step):
         reason = "the step sets the speed"
+    elif limit == "loop" or making < 2 * model.transfer:
+        reason = "the transfer of a batch from a worker takes too long, compared with making it"
+    elif _WORTH_A_CHANGE * endless.seconds(2 * best + 2) >= endless.seconds(best):
+        reason = f"the work already fills the {name_cpus(model.cpus)} that the loader may use"
+    elif best < _MOST_WORKERS_FOR_A_CPU * model.cpus:
+        reason = "an epoch is too short to gain from starting them"
     else:
-        return "Loading still waits, but many workers share each CPU. Try to make it wait less."
-    fewer = f" Fewer than {current} should be at least as fast." if 0 < best < current else ""
-    return f"More workers will not help, because {reason}.{fewer}"
+        return "Loading still waits, but the workers are already many. Try to make it wait less."
+    if best < current:
+        return f"More workers will not help, because {reason}. Fewer should be at least as fast."
+    return f"More workers will not help, because {reason}."

@@ -1,11 +1,16 @@
 """Judge from a recorded run whether the workers run more threads than there are CPUs."""
 
 import math
-from statistics import median_low
 
 from loaderlab.checks._rules import Rule, Verdict, Verdicts, passed, skipped
 from loaderlab.tracing import Run
-from loaderlab.tracing._workers import FULL, busy_workers, measure_load, name_cpus
+from loaderlab.tracing._workers import (
+    FULL,
+    busy_workers,
+    has_thread_workers,
+    measure_load,
+    name_cpus,
+)
 
 _CODE = "too-many-threads"
 #: A few more busy workers than CPUs cost little, and they keep the CPUs from standing idle.
@@ -27,18 +32,20 @@ def judge_threads(run: Run) -> Verdicts:
     if run.batches and all(batch.worker is None for batch in run.batches):
         yield passed(_CODE)
         return
+    if has_thread_workers(run):
+        yield skipped(_CODE, "the workers are threads, which share one process with the loop.")
+        return
     load = measure_load(run)
     readings = [batch._usage for batch in run.batches if batch._usage]
-    pools = [each["pool_threads"] for each in readings if each["pool_threads"] is not None]
     seconds = sum(each["seconds"] for each in readings)
-    if load is None or not pools or seconds < _LEAST_SECONDS * load.workers:
+    works = load is not None and load.working > load.waiting
+    if load is None or seconds < _LEAST_SECONDS * load.workers or (works and not load.threads):
         yield skipped(_CODE, "the run was too short to see what the workers' threads do.")
         return
 
-    workers, cpus, threads = load.workers, load.cpus, 1 + median_low(pools)
+    workers, cpus, threads = load.workers, load.cpus, load.threads or 1
     busy = busy_workers(run, load)
     if load.knows_queue:
-        works = load.working > load.waiting
         pools_compete = works and busy * threads > cpus
         workers_compete = works and busy > max(_TOO_MANY * cpus, cpus + 1)
     else:
