@@ -21,7 +21,9 @@ augmentations, because they would then be the same in every epoch.
 # dataset by accident. :class:`~loaderlab.storage.WaldoDataset` reads one item at a time.
 #
 # The name comes from the Waldo segmentation project, where this design was proposed. The
-# project itself writes a different layout.
+# project itself writes a different layout, which ``WaldoDataset`` opens too.
+# :doc:`/storing` describes both. It also shows how to store further fields or items with
+# no mask, and how to add items with ``append=True``.
 
 import os
 

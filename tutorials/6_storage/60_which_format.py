@@ -107,7 +107,7 @@ measure("Folder of files", write_folder, load_folder)
 
 # %%
 # Our :doc:`Waldo directory </lessons/6_storage/10_too_large>` holds decoded arrays. It
-# is made for segmentation, so each photo also gets an empty mask.
+# is made for segmentation, so we give each photo an empty mask, which is optional.
 
 from loaderlab.storage import DataSaver, WaldoDataset
 
