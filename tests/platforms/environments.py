@@ -16,6 +16,11 @@ def run(*command, **options):
     return subprocess.run(list(map(str, command)), check=True, cwd=ROOT, **options)
 
 
+def variables(**more):
+    # uv compiles nothing, so each module's first import must be allowed to keep its bytecode.
+    return {**os.environ, "PYTHONDONTWRITEBYTECODE": "", **more}
+
+
 def from_conda_forge(prefix, *packages):
     if not prefix.exists():
         channel = ["--override-channels", "--channel", "conda-forge"]
@@ -54,7 +59,7 @@ class Linux:
         """Give the command that starts this Python, and its environment variables."""
         programs = folder / self.name / "bin"
         path = f"{programs}{os.pathsep}{os.environ['PATH']}"
-        yield [programs / "python"], {**os.environ, "PATH": path}
+        yield [programs / "python"], variables(PATH=path)
 
 
 class LikeMacOS(Linux):
@@ -101,14 +106,13 @@ class Wine(Linux):
 
     @contextlib.contextmanager
     def enter(self, folder):
-        env = {
-            **os.environ,
-            "WINEPREFIX": str(folder / self.name / "prefix"),
-            "WINEDEBUG": "-all",
+        env = variables(
+            WINEPREFIX=str(folder / self.name / "prefix"),
+            WINEDEBUG="-all",
             # Do not offer to download Mono and Gecko, and take the C library that Python brings.
-            "WINEDLLOVERRIDES": "mscoree=;mshtml=;ucrtbase=n,b",
-            "KMP_AFFINITY": "disabled",  # Wine lacks a call that torch's OpenMP makes for this.
-        }
+            WINEDLLOVERRIDES="mscoree=;mshtml=;ucrtbase=n,b",
+            KMP_AFFINITY="disabled",  # Wine lacks a call that torch's OpenMP makes for this.
+        )
         try:
             yield ["wine", folder / self.name / "python" / "python.exe"], env
         finally:
