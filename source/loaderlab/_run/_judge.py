@@ -8,7 +8,7 @@ from typing import Any
 from loaderlab._run._merge import Entry, Seen, SeenPass
 from loaderlab.checks._codes import CODES
 from loaderlab.checks._report import Finding, Report
-from loaderlab.checks._rules import Verdict, Verdicts, found, order, overlap, passed, ranks, skipped
+from loaderlab.checks._rules import Verdict, Verdicts, found, order, passed, ranks, skipped
 from loaderlab.checks._rules.sampler import Order
 from loaderlab.checks._rules.threads import judge_threads
 from loaderlab.checks._settings import Settings
@@ -151,15 +151,15 @@ def _orders(entry: Entry, epochs: list[SeenPass]) -> Iterator[list[list[Any]]]:
 def _judge_split(entry: Entry) -> Verdicts:
     for loader in entry.loaders:
         comparisons = [each for each in loader.checks if each["against"] is not None]
-        for position, check in enumerate(comparisons):
-            other = loader.process.loaders[check["against"]].about["made_at"]
-            later = (loader.process.loaders[c["against"]] for c in comparisons[position + 1 :])
-            has_later_fold = any(each.about["made_at"] == other for each in later)
+        places = [loader.process.loaders[c["against"]].about["made_at"] for c in comparisons]
+        for check, place in zip(comparisons, places, strict=True):
+            # A score before a fold's training meets the training loader of the fold before.
+            may_be_early = check is comparisons[0] and len(comparisons) > 1
+            if may_be_early and (place in places[1:] or not check["report"]["findings"]):
+                continue
             for verdict in _of_check(entry, check):
-                # A score before a fold's training met the last fold's training loader.
-                if not (has_later_fold and verdict.message.startswith(overlap.INSIDE)):
-                    named = verdict.message.replace("training loader", f"training loader ({other})")
-                    yield verdict._replace(message=named)
+                named = verdict.message.replace("training loader", f"training loader ({place})")
+                yield verdict._replace(message=named)
     processes = {each.process for each in entry.loaders}
     has_training = any(x.role == "training" for p in processes for x in p.loaders.values())
     if has_training and not any(c["against"] is not None for c in _checks_of(entry)):

@@ -65,6 +65,7 @@ def account(published: Iterable[tuple[str, Any]], settings: Settings) -> Report:
     """The report. A code has passed only if every rule that applies to it says so."""
     results = [value for kind, value in published if kind == "verdicts"]
     has_read, discarded = results[-1][2:] if results else (False, [])
+    has_read |= bool(settings.only)  # Rows can be compared by their indices alone.
     heard, by_code = {each[0]: each[1] for each in results}, dict[str, list[Verdict]]()
     for position, rule in enumerate(RULES):
         silence = "its rule gave no verdict." if position in heard else "the check ended early."

@@ -30,8 +30,6 @@ _SPLIT_ONCE = """\
 # Split once, and take both parts from that one split:
 generator = torch.Generator().manual_seed(0)
 train_set, val_set = random_split(dataset, [0.8, 0.2], generator=generator)"""
-#: How the advice begins that a script scores its own training data.
-INSIDE = "Every row of this loader is also in the training loader."
 Row = tuple[Any, Any]  # a source, and a position in it
 
 
@@ -53,7 +51,10 @@ def judge(sides: list[Side], settings: Settings) -> Verdicts:
     equal = {name: theirs.values[x] for x, name in ours.values.items() if x in theirs.values}
     other = "The training loader" if settings.in_script else "`against`"
     if settings.in_script and shared and shared.keys() == set(ours.rows.values()):
-        message = f"{INSIDE} That is right for a training score, and wrong for a validation score."
+        message = (
+            "Every row of this loader is also in the training loader. That is right for a training "
+            "score, and wrong for a validation score."
+        )
         yield found(_CODE, message, _SPLIT_ONCE, "advice")
         return
     for here, there in itertools.islice((shared or equal).items(), 1):

@@ -1,0 +1,97 @@
+"""Cases that need the check. It prints all that the command must leave as it is."""
+
+import json
+import random
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from common import Learner, Rows, Stream, run_cases
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler
+
+import loaderlab
+
+seen = {}
+
+
+class Augmented(Rows):
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + random.random() + float(np.random.rand()), y
+
+
+def case_healthy():
+    rows, learner = Augmented(40, noise=True), Learner()
+    train = DataLoader(rows, 8, shuffle=True, num_workers=2, persistent_workers=True)
+    val = DataLoader(Rows(20, first=40), 8)
+    for _ in range(3):
+        learner.train(train).score(val)
+    seen["weights"] = learner.model[1].weight.tolist()
+
+
+def case_leak():
+    rows = Rows(60)
+    train = loaderlab.watch(DataLoader(Subset(rows, range(40)), 8, shuffle=True))
+    val = DataLoader(Subset(rows, range(30, 60)), 8)
+    inside = DataLoader(Subset(rows, range(16)), 8)
+    Learner().train(train).score(val).score(inside)
+    seen["watched"], seen["fetched"] = len(train.run.batches), rows.fetched
+
+
+def case_folds():
+    rows = Rows(48)
+    for fold in range(3):
+        train = DataLoader(rows, 8, sampler=SubsetRandomSampler(indices(fold, False)))
+        val = DataLoader(rows, 8, sampler=indices(fold, True))
+        Learner().score(val).train(train).score(val)
+
+
+def indices(fold, held_out):
+    return [index for index in range(48) if (index % 3 == fold) == held_out]
+
+
+def case_stream_without_set_epoch():
+    Learner().train(DataLoader(Stream(32, shuffle=True), 8), 3)
+
+
+def case_stream_with_set_epoch():
+    stream = Stream(32, shuffle=True)
+    Learner().train(DataLoader(stream, 8), 3, stream.set_epoch)
+
+
+def case_stream_in_order():
+    Learner().train(DataLoader(Stream(32), 8), 3)
+
+
+class Files(Dataset):
+    def __init__(self, folder):
+        self.files = [Path(folder, str(index)) for index in range(16)]
+        for index, file in enumerate(self.files):
+            file.write_text(str(index))
+
+    def __len__(self):
+        return len(self.files)
+
+    def __getitem__(self, index):
+        return torch.full((4,), float(self.files[index].read_text())), index % 2
+
+
+def case_data_is_deleted_before_the_check():
+    with tempfile.TemporaryDirectory() as folder:
+        Learner().step(next(iter(DataLoader(Files(folder), 8, shuffle=True))))
+
+
+if __name__ == "__main__":
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(0)
+    run_cases(globals())
+    seen["numbers"] = [torch.rand(1).item(), random.random(), np.random.rand()]
+    seen["start"] = [sys.argv, sys.path, sys.stdin.read(), __file__]
+    names = ("SIGINT", "SIGTERM", "SIGALRM", "SIGPIPE")
+    seen["signals"] = [
+        str(signal.getsignal(getattr(signal, n))) for n in names if hasattr(signal, n)
+    ]
+    Path("seen.json").write_text(json.dumps(seen))

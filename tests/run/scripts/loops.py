@@ -1,0 +1,132 @@
+"""Loops as people write them, for a run that only watches."""
+
+import contextlib
+import itertools
+
+import torch
+from common import Learner, Rows, run_cases
+from torch.utils.data import DataLoader, DistributedSampler
+
+
+def case_no_model():
+    for _ in DataLoader(Rows(20), 8, drop_last=True, shuffle=True):
+        pass
+
+
+def case_runs_nothing_twice():
+    Learner().train(DataLoader(rows := Rows(16), 8, shuffle=True), 2)
+    assert rows.fetched == 32
+
+
+def case_cycle():
+    learner = Learner()
+    for batch in itertools.islice(itertools.cycle(DataLoader(Rows(32), 8, shuffle=True)), 12):
+        learner.step(batch)
+
+
+def case_cycle_beside_a_longer_loader():
+    learner = Learner()
+    short = DataLoader(Rows(16), 4, shuffle=True)
+    long = DataLoader(Rows(64), 4, shuffle=True)
+    for batches in zip(itertools.cycle(short), long):
+        learner.step(*batches)
+
+
+def case_forever():
+    def forever(loader):
+        while True:
+            yield from loader
+
+    learner = Learner()
+    for batch in itertools.islice(forever(DataLoader(Rows(32), 8, shuffle=True)), 12):
+        learner.step(batch)
+
+
+def case_forgotten_set_epoch():
+    rows = Rows(64)
+    Learner().train(DataLoader(rows, 8, sampler=DistributedSampler(rows, 2, 0)), 3)
+
+
+def case_set_epoch():
+    sampler = DistributedSampler(rows := Rows(64), 2, 0)
+    Learner().train(DataLoader(rows, 8, sampler=sampler), 3, sampler.set_epoch)
+
+
+def case_seed_reset_in_each_epoch():
+    Learner().train(DataLoader(Rows(32), 8, shuffle=True), 3, lambda _: torch.manual_seed(0))
+
+
+def case_one_seed_for_each_model():
+    loader = DataLoader(Rows(32), 8, shuffle=True)
+    for _ in range(3):
+        torch.manual_seed(0)
+        Learner().train(loader)
+
+
+def case_validation_inside_the_epoch():
+    learner = Learner()
+    train = DataLoader(Rows(64), 8, shuffle=True)
+    val = DataLoader(Rows(24), 8)
+    now_and_then = DataLoader(Rows(40), 8)
+    batches = iter(now_and_then)
+    for step, batch in enumerate(train):
+        if step % 4 == 1:
+            learner.score(val).score([next(batches)])
+        learner.step(batch)
+
+
+def case_attack_in_evaluation():
+    learner = Learner()
+    train = DataLoader(Rows(16), 8, shuffle=True)
+    val = DataLoader(Rows(24), 8)
+    for _ in range(2):
+        learner.train(train).model.eval()
+        for batch in val:
+            learner.loss(batch).backward()
+
+
+def case_updates_by_hand():
+    learner = Learner()
+    learner.model.train()
+    for batch in DataLoader(Rows(16), 8):
+        learner.loss(batch).backward()
+
+
+def case_one_line_for_both():
+    learner, rows = Learner(), Rows(16)
+    for _ in range(40):
+        train, val = (DataLoader(rows, 8, shuffle=shuffle) for shuffle in (True, False))
+        learner.train(train).score(val)
+
+
+def case_new_iterator_for_each_step():
+    learner, loader = Learner(), DataLoader(Rows(64), 8, shuffle=True)
+    for _ in range(10):
+        learner.step(next(iter(loader)))
+
+
+class Broken(Rows):
+    def __getitem__(self, index):
+        raise ValueError("<script>alert(1)</script> \x1b[2J {{ 7 * 7 }}")
+
+
+def case_error():
+    with contextlib.suppress(ValueError):
+        list(DataLoader(Broken(8)))
+
+
+class OwnIterator(DataLoader):
+    def _get_iterator(self):
+        return iter([1, 2])
+
+
+def case_own_iterator():
+    assert list(OwnIterator(Rows(8))) == [1, 2]
+
+
+def case_unused():
+    DataLoader(Rows(8))
+
+
+if __name__ == "__main__":
+    run_cases(globals())

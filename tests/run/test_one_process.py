@@ -1,0 +1,124 @@
+"""What the command finds in one process, and what it leaves as it was."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.run.helpers import COMMAND, Result, command, with_scripts
+
+pytestmark = [pytest.mark.xdist_group("run-one"), pytest.mark.timeout(600)]
+ARGUMENTS = ["checked.py", "--batches", "two words", "-m", "--", "--out"]
+
+
+@pytest.fixture(scope="module")
+def checked(tmp_path_factory):
+    folder = with_scripts(tmp_path_factory.mktemp("checked"))
+    options = {"cwd": folder, "input": "typed", "text": True, "stdout": subprocess.PIPE}
+    subprocess.run([sys.executable, *ARGUMENTS], check=True, **options)
+    (folder / "seen.json").rename(folder / "plain.json")
+    done = subprocess.run([*COMMAND, "run", *ARGUMENTS], **options)
+    return Result(done.returncode, done.stdout, folder)
+
+
+@pytest.fixture(scope="module")
+def loops(tmp_path_factory):
+    return command(tmp_path_factory.mktemp("loops"), "run", "--no-check", "-m", "loops")
+
+
+def test_the_script_trains_to_the_same_weights_and_sees_the_same_start(checked):
+    plain, seen = (
+        json.loads((checked.folder / n).read_text()) for n in ("plain.json", "seen.json")
+    )
+    assert seen == plain
+    assert seen["start"][0] == ARGUMENTS and seen["start"][2] == "typed" and seen["watched"] == 5
+
+
+@pytest.mark.parametrize(
+    ("case", "codes"),
+    [
+        ("healthy", []),
+        ("leak", ["split-overlap", "split-overlap?"]),
+        ("folds", []),
+        ("stream_without_set_epoch", ["same-order"]),
+        ("stream_with_set_epoch", []),
+        ("stream_in_order", []),
+        ("data_is_deleted_before_the_check", []),
+    ],
+)
+def test_codes_with_the_check(checked, case, codes):
+    assert checked.codes(case) == codes
+
+
+def test_a_healthy_pair_is_really_examined(checked):
+    train, val = checked.of("healthy")
+    assert [(x["training"], x["batches"], x["epochs"]) for x in (train, val)] == [
+        (True, 15, 3),
+        (False, 9, 3),
+    ]
+    assert {"same-order", "repeated-randomness"} <= set(train["passed"])
+    assert {"split-overlap", "dropped-evaluation"} <= set(val["passed"])
+    assert "split-overlap" in checked.of("folds")[1]["passed"]
+
+
+def test_a_leak_is_in_the_status_and_in_the_terminal(checked):
+    assert checked.status == 1 and not checked.report["ok"]
+    assert "has 10 of these rows" in checked.of("leak", "findings")[0]["message"]
+    assert "FINDING split-overlap, in the loader at checked.py:" in checked.output
+
+
+def test_the_trace_has_a_process_for_each_loader(checked):
+    events = json.loads((checked.folder / checked.out / "trace.json").read_text())["traceEvents"]
+    names = [each["args"]["name"] for each in events if each["name"] == "process_name"]
+    assert len(names) == len(checked.report["loaders"])
+    assert any(each["ph"] == "X" and each["dur"] > 0 for each in events)
+
+
+@pytest.mark.parametrize(
+    ("case", "codes"),
+    [
+        ("cycle", ["same-order"]),
+        ("cycle_beside_a_longer_loader", ["same-order"]),
+        ("forever", []),
+        ("forgotten_set_epoch", ["same-order"]),
+        ("set_epoch", []),
+        ("seed_reset_in_each_epoch", ["same-order"]),
+        ("one_seed_for_each_model", []),
+        ("new_iterator_for_each_step", []),
+        ("error", ["sample-error"]),
+    ],
+)
+def test_codes_from_the_loop_alone(loops, case, codes):
+    assert loops.codes(case) == codes
+
+
+@pytest.mark.parametrize(
+    ("case", "loaders"),
+    [
+        ("no_model", [("unknown", 2)]),
+        ("runs_nothing_twice", [("training", 4)]),
+        ("cycle_beside_a_longer_loader", [("training", 4), ("training", 16)]),
+        ("validation_inside_the_epoch", [("training", 8), ("evaluation", 2), ("evaluation", 6)]),
+        ("attack_in_evaluation", [("training", 4), ("evaluation", 6)]),
+        ("updates_by_hand", [("training", 2)]),
+        ("one_line_for_both", [("training", 80), ("evaluation", 80)]),
+        ("new_iterator_for_each_step", [("training", 10)]),
+    ],
+)
+def test_roles_and_counts(loops, case, loaders):
+    assert [(each["role"], each["batches"]) for each in loops.of(case)] == loaders
+
+
+def test_what_was_not_followed_or_checked_is_named(loops):
+    notes = " ".join(loops.report["notes"])
+    assert loops.report["script_status"] == 0
+    assert "it makes an iterator of its own" in notes and "did not reach the loader at" in notes
+    assert all("--no-check" in " ".join(each["skipped"]) for each in loops.report["loaders"])
+
+
+def test_users_text_stays_text(loops):
+    page = (loops.folder / loops.out / "report.html").read_text()
+    assert "<script" not in page and "&lt;script&gt;alert(1)" in page and "{{ 7 * 7 }}" in page
+    assert "\x1b" not in page + loops.output
+    assert 'src="data:image/png' in page and 'src="http' not in page
