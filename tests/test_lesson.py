@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import warnings
+import weakref
 
 import pytest
 from torch.utils.data import DataLoader
@@ -22,6 +23,19 @@ def test_a_workers_error_is_shortened_and_its_workers_end(capsys):
         "LookupError: Caught LookupError in DataLoader worker process 1.",
         "LookupError: no sample five",
     ]
+
+
+def test_a_closure_of_the_failed_call_is_let_go():
+    def fail(held):
+        def inner():
+            raise ValueError(len(held))
+
+        inner()
+
+    with expect_error(ValueError):
+        fail(held := set())
+    held = weakref.ref(held)
+    assert held() is None
 
 
 def test_what_was_expected_must_happen():

@@ -12,4 +12,5 @@ def release_frames(error: BaseException) -> None:
     link: BaseException | None = error
     while link is not None:
         traceback.clear_frames(link.__traceback__)
+        link.__traceback__ = None  # From Python 3.12, a cleared frame still keeps its closure.
         link = link.__context__
