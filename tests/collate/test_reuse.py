@@ -31,8 +31,7 @@ from tests.collate.strategies import DTYPES, random_tensor
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux reuses memory")
 
 # With one worker: two prefetched batches, the loop's, and the one that the loop is replacing.
-# On a busy machine, a slot is sometimes freed one step late.
-IN_FLIGHT = 5
+IN_FLIGHT = 4
 
 
 @pytest.fixture(autouse=True)
@@ -130,6 +129,8 @@ def test_nothing_that_the_loop_holds_is_overwritten(method, stream, in_order, pe
 @pytest.mark.parametrize("collate", WAYS)
 def test_a_loop_that_keeps_nothing_needs_few_slots(collate, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda-forge's Python
+    # Otherwise a spare slot may be given back and made again, and would be counted twice.
+    monkeypatch.setattr(_slots, "IDLE_BATCHES", 50)
     assert count_slots(load(Numbered(50), collate)) <= IN_FLIGHT
 
 
