@@ -92,6 +92,7 @@ def stock(folder, load=load_tuned, reuse=False):
         num_workers=WORKERS,
         collate_fn=send_inline(reuse_memory(default_collate)) if reuse else None,
         persistent_workers=True,
+        in_order=False,
     )
 
 

@@ -35,7 +35,8 @@ The second table has ten times the batch size and ten times the length; for an i
 times the width. Growth there is a batch's time for each byte of output, over the same for the base
 batch: at most 1 means that the cost grows no faster than the output. Even a plain copy can grow
 faster than that, when the base batch fits in memory that the allocator reuses and the larger one
-needs new pages.
+needs new pages. That is so for the images: only their base batch is below 32 MiB, above which
+glibc takes new pages. Their growth is therefore near 1, and a run can fall on either side.
 """
 
 USUAL, OURS, COPY = "usual code", "loaderlab", "plain copy"

@@ -9,7 +9,7 @@ from _harness import table, target
 from loaderlab.photos import write_photos
 
 COUNT = 1024
-REPEATS = 11
+REPEATS = 21
 TUNED, PLAIN = "DataLoader, reuse_memory", "DataLoader"
 OURS = dict.fromkeys([TUNED, PLAIN, "DataLoader, torchvision crop"], "torchvision")
 PEERS = {
@@ -32,6 +32,8 @@ pickle. Its batches are safe to keep, while FFCV's must be copied. The third row
 collate_fn and torchvision's RandomResizedCrop, which gives the same pixels.
 
 Grain, SPDL and torchdata's nodes run the same function as the first two rows, a batch to a task.
+The DataLoader, SPDL and torchdata's nodes give each batch as soon as it is ready (in_order=False),
+so that a slow batch does not hold up the other worker. Grain keeps the order.
 FFCV reads its own file, written ahead of time and not counted, and decodes and resizes with its
 own compiled code.
 
