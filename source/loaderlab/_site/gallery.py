@@ -54,7 +54,7 @@ def _in_own_process(fname: str, target_dir: Path, src_dir: Path, conf: Any) -> t
         job = Path(folder, "job")
         job.write_bytes(pickle.dumps((fname, target_dir, src_dir, conf)))
         outcome = run_contained(
-            [sys.executable, "-m", "loaderlab._site.page", str(job)],
+            [sys.executable, "-m", "loaderlab._site.lesson_process", str(job)],
             cwd=Path(src_dir),
             seconds=float(os.environ.get("LOADERLAB_LESSON_SECONDS", 600)),
             env={**os.environ, "MPLBACKEND": "agg", "NO_COLOR": "1"},

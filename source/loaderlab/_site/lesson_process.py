@@ -1,4 +1,4 @@
-"""``python -m loaderlab._site.page JOB``: run one lesson and write its page, in this process.
+"""``python -m loaderlab._site.lesson_process JOB``: run one lesson here, and write its page.
 
 ``JOB`` holds the arguments of sphinx-gallery's ``generate_file_rst``, as ``gallery.py`` has just
 pickled them, and is overwritten with the result.

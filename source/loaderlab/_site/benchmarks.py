@@ -1,15 +1,12 @@
-"""A Sphinx extension for the benchmarks page, the opening figure, and figures on a phone."""
+"""A Sphinx directive that makes the benchmarks page from the recorded results."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 from typing import Any
 
 from docutils import nodes
 from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
-from sphinx_gallery.directives import imgsgnode
 
 
 class _RecordedBenchmarks(SphinxDirective):
@@ -52,26 +49,6 @@ def _table(caption: str, header: list[Any], rows: list[list[Any]]) -> nodes.tabl
     return nodes.table("", *title, group, classes=["colwidths-auto"])
 
 
-def _draw_opening_figure(app: Sphinx) -> None:
-    picture = Path(app.srcdir, "generated", "timeline.png")
-    if not picture.exists() and "generated/timeline.png" in Path(app.srcdir, "index.rst").read_text(
-        encoding="utf-8"
-    ):
-        picture.parent.mkdir(exist_ok=True)
-        subprocess.run([sys.executable, "-m", "loaderlab._site.opening", picture], check=True)
-
-
-def _let_figures_scroll(app: Sphinx, doctree: nodes.document, docname: str) -> None:
-    """Put each figure in a box, which course.css scrolls sideways where it is too narrow."""
-    opening = [image for image in doctree.findall(nodes.image) if "opening" in image["classes"]]
-    for image in [*doctree.findall(imgsgnode), *opening]:
-        box = nodes.container(classes=["figure-box"])
-        image.parent.replace(image, box)
-        box += image
-
-
 def setup(app: Sphinx) -> dict[str, Any]:
     app.add_directive("recorded-benchmarks", _RecordedBenchmarks)
-    app.connect("builder-inited", _draw_opening_figure)
-    app.connect("doctree-resolved", _let_figures_scroll)
     return {"parallel_read_safe": True}
