@@ -20,6 +20,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run each lesson as script, notebook and site, under every start method",
     )
+    parser.addoption("--lesson-seconds", type=int, help="the time limit of a script or notebook")
     parser.addoption("--way", help="run each lesson in one way only, such as script-spawn")
     parser.addoption(
         "--lessons",

@@ -33,14 +33,15 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("lesson, runner, method", cases)
 
 
-def test_lesson_runs(lesson, runner, method, site_under):
+def test_lesson_runs(lesson, runner, method, site_under, pytestconfig):
     if missing := missing_libraries(lesson):
         message = f"{lesson.name} needs {', '.join(missing)}: run `make storage`"
         pytest.fail(message) if os.environ.get("CI") else pytest.skip(message)
     if runner == "site":
         problems = site_under(method).problems(lesson)
     else:
-        problems = getattr(runners, f"as_{runner}")(lesson, method)
+        seconds = pytestconfig.getoption("lesson_seconds") or runners.SECONDS
+        problems = getattr(runners, f"as_{runner}")(lesson, method, seconds)
     if problems:
         heading = f"{runners.name_of(lesson)} failed as a {runner} under {method}:"
         pytest.fail("\n".join([heading, *problems]), pytrace=False)

@@ -101,6 +101,7 @@ class Wine(Linux):
         if not (folder / self.name / "prefix").exists():
             with self.enter(folder) as (_, env):
                 version = ["reg", "add", r"HKCU\Software\Wine", "/v", "Version", "/d", "win10"]
+                env["WINEDLLOVERRIDES"] = "mscoree=;mshtml="
                 run("wine", "wineboot", "--init", env=env)
                 run("wine", *version, "/f", env=env, stdout=subprocess.DEVNULL)
 
@@ -110,7 +111,8 @@ class Wine(Linux):
             WINEPREFIX=str(folder / self.name / "prefix"),
             WINEDEBUG="-all",
             # Do not offer to download Mono and Gecko, and take the C library that Python brings.
-            WINEDLLOVERRIDES="mscoree=;mshtml=;ucrtbase=n,b",
+            # Each os.stat() would wait for the mount manager, which makes imports much slower.
+            WINEDLLOVERRIDES="mscoree=;mshtml=;ucrtbase=n,b;mountmgr.sys=",
             KMP_AFFINITY="disabled",  # Wine lacks a call that torch's OpenMP makes for this.
         )
         try:
