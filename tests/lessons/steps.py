@@ -31,7 +31,7 @@ _DATASET_SIZE = re.compile(
       | __init__\(size=
       | def\ __len__\(self\): \s+ return[ ]
       | (?:Loader\( | Sampler\( | shard\( | \bdataset\ =\ ) range\(
-      | \b NUM_(?:IMAGES|RECORDS) \ =[ ]
+      | \b NUM_(?:FILES|IMAGES|RECORDS) \ =[ ]
     ) (\d[\d_]*)""",
     re.VERBOSE,
 )

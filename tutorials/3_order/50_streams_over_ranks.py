@@ -34,7 +34,8 @@ from loaderlab.ranks import run_ranks
 from loaderlab.samplers import shard
 
 loaderlab.setup()
-FILES = [range(start, start + 4) for start in range(0, 20, 4)]
+NUM_FILES = 5
+FILES = [range(4 * number, 4 * number + 4) for number in range(NUM_FILES)]
 
 
 class Stream(IterableDataset):
