@@ -16,22 +16,21 @@ METHODS = multiprocessing.get_all_start_methods()
 needs_fork = pytest.mark.skipif("fork" not in METHODS, reason="needs fork")
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes or limits")
 
+WITH_CLASSES = ("img", "mask", "object_class")
 # Each of item()'s two files has a header of 128 bytes, and a flag byte in the cache.
 ITEM_BYTES = (128 + 3 * 6 * 7 + 1) + (128 + 6 * 7 + 1)
 
 
-def item(value, height=6, width=7):
-    return {
-        "img": np.full((3, height, width), value, np.uint8),
-        "mask": np.full((height, width), value, np.uint8),
-    }
+def item(value, height=6, width=7, fields=("img", "mask")):
+    shapes = {"img": (3, height, width), "mask": (height, width)}
+    return {field: np.full(shapes.get(field, 2), value, np.uint8) for field in fields}
 
 
-def write(directory, values, overwrite=False):
+def write(directory, values, overwrite=False, *, append=False, fields=("img", "mask")):
     """Save a dict from name to the value that fills its item."""
-    with DataSaver(directory, overwrite=overwrite) as saver:
+    with DataSaver(directory, overwrite=overwrite, append=append) as saver:
         for name, value in values.items():
-            saver.write_image(name, item(value))
+            saver.write_image(name, item(value, fields=fields))
         saver.write_index()
 
 
@@ -39,10 +38,15 @@ def values_of(samples):
     """The inverse of ``write``; it fails on an item that is a mixture."""
     values = {}
     for sample in samples:
-        (value,) = torch.cat([sample["img"].flatten(), sample["mask"].flatten()]).unique()
+        tensors = [tensor.flatten() for field, tensor in sample.items() if field != "name"]
+        (value,) = torch.cat(tensors).unique()
         assert sample["name"] not in values
         values[sample["name"]] = int(value)
     return values
+
+
+def fields_of(directory):
+    return {sample.pop("name"): tuple(sample) for sample in WaldoDataset(directory)}
 
 
 def read(directory):
@@ -54,14 +58,14 @@ def snapshot(directory):
 
 
 def remove_item_files(directory):
-    for path in Path(directory).iterdir():
-        if path.suffix in (".img", ".mask"):
+    for path in Path(directory).rglob("*"):
+        if path.suffix in (".img", ".mask", ".npy"):
             path.unlink()
 
 
 def add_one_in_place(sample):
-    sample["img"] += 1
-    sample["mask"] += 1
+    for field in sample.keys() - {"name"}:
+        sample[field] += 1
     return sample
 
 

@@ -18,6 +18,7 @@ from loaderlab.storage._cache import SlotCache
 from tests.storage.helpers import (
     ITEM_BYTES,
     METHODS,
+    WITH_CLASSES,
     add_one_in_place,
     context,
     in_forked_child,
@@ -41,15 +42,17 @@ def data(tmp_path):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_what_a_worker_read_serves_later_workers_and_the_main_process(data, method):
+    write(data, {"item8": 8}, append=True, fields=WITH_CLASSES)
+    expected = PLUS_ONE | {"item8": 9}
     dataset = WaldoDataset(data, cache=True, transform=add_one_in_place)
     workers = {"num_workers": 1 if method == "spawn" else 2}
     loader = DataLoader(
         dataset, batch_size=None, shuffle=True, multiprocessing_context=context(method), **workers
     )
-    assert values_of(loader) == PLUS_ONE
+    assert values_of(loader) == expected
     remove_item_files(data)
-    assert values_of(loader) == PLUS_ONE
-    assert values_of(dataset) == PLUS_ONE
+    assert values_of(loader) == values_of(dataset) == expected
+    assert tuple(dataset[8]) == ("name", *WITH_CLASSES)
 
 
 def test_only_what_was_read_is_cached(data):
@@ -75,8 +78,11 @@ def test_items_beyond_the_limit_come_from_disk_with_one_warning(data, limit, kep
         dataset = WaldoDataset(data, cache=True, cache_limit=limit)
         assert values_of(dataset) == values_of(dataset) == VALUES
     assert [warning.filename for warning in caught] == [__file__]
-    write(data, PLUS_ONE, overwrite=True)
-    assert list(values_of(dataset).values()) == [i + (i >= kept) for i in range(8)]
+    remove_item_files(data)
+    assert list(values_of(dataset[i] for i in range(kept)).values()) == list(range(kept))
+    for i in range(kept, 8):
+        with pytest.raises(FileNotFoundError):
+            dataset[i]
 
 
 @pytest.mark.parametrize("limit", [8 * ITEM_BYTES, float("inf")])
@@ -88,9 +94,9 @@ def test_no_warning_when_all_fits(data, limit):
 def test_a_file_that_grew_does_not_spill_into_the_next_slot(data):
     dataset = WaldoDataset(data, cache=True)
     assert values_of([dataset[1]]) == {"item1": 1}
-    with DataSaver(data, overwrite=True) as saver:
-        saver.write_image("item0", item(9, 20, 20))
-        saver.write_index()
+    for field, array in item(9, 20, 20).items():
+        with open(data / f"item0.{field}", "wb") as file:
+            np.save(file, array)
     assert values_of([dataset[0], dataset[1]]) == {"item0": 9, "item1": 1}
     assert dataset[0]["mask"].shape == (20, 20)
 

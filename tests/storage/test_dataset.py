@@ -7,11 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from loaderlab.storage import DataSaver, WaldoDataset
+from loaderlab.storage._index import parse_index
+from loaderlab.storage._names import fault
 from tests.storage.helpers import item, needs_posix, read, write
 
 VALUES = {"page 1": 1, "ページ一": 2, "caf\u00e9": 3}
@@ -41,10 +43,13 @@ def test_indexing_and_loading(data):
     assert list(WaldoDataset(data, transform=lambda sample: sample["name"])) == list(VALUES)
 
 
-@pytest.mark.parametrize(
-    "encoding",
-    ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"],
-)
+MARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+
+
+def unicode_forms(text):
+    return [text.encode(), *(("\ufeff" + text).encode(encoding) for encoding in MARKED)]
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -57,9 +62,42 @@ def test_indexing_and_loading(data):
     ],
     ids=["plain", "no-last-break", "windows", "cr", "blanks", "concatenated"],
 )
-def test_index_as_people_save_it(data, text, encoding):
-    (data / "index.txt").write_bytes(text.encode(encoding))
-    assert list(read(data).items()) == list(VALUES.items())
+def test_index_as_people_save_it(data, text):
+    for raw in unicode_forms(text):
+        (data / "index.txt").write_bytes(raw)
+        assert list(read(data).items()) == list(VALUES.items())
+
+
+ALPHABETS = ["01", "aZ_-.#$%&()+,;=@[]~!", "щиЖя1", "ページ一漢字", "éüñß", "میشود", "😀a"]
+SHORT_NAMES = st.sampled_from(ALPHABETS).flatmap(lambda a: st.text(a, min_size=1, max_size=9))
+
+
+@given(st.lists((SHORT_NAMES | st.text()).filter(lambda n: not fault(n)), max_size=3, unique=True))
+@example([])
+@example(["0"])
+@example([".a2"])
+@example(["coding=utf_16", "+AGE-"])
+def test_a_short_index_is_never_taken_for_another_encoding(names):
+    for ending in ("", "\n"):
+        for raw in unicode_forms("\n".join(names) + ending):
+            assert list(parse_index(raw, "index.txt")) == names
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("ü\n", "cp1252"),
+        ("aц1\ncef\n", "cp1251"),
+        ("ジ1一\n", "shift_jis"),
+        ("页面一\n页面二\n", "gbk"),
+        ("a\n", "utf-16-le"),
+        (TEXT, "utf-16-be"),
+    ],
+    ids=ascii,
+)
+def test_legacy_encodings_and_utf_16_without_its_mark_are_refused(text, encoding):
+    with pytest.raises(ValueError, match="save it as UTF-8"):
+        parse_index(text.encode(encoding), "index.txt")
 
 
 def test_index_may_be_reordered_shortened_and_respelled(data):
@@ -75,12 +113,12 @@ def test_index_may_be_reordered_shortened_and_respelled(data):
     ("raw", "complaint"),
     [
         (b"page 1\ncaf\xe9\n", "line 2: this is not UTF-8"),
-        (TEXT.encode("utf-16")[:-1], "line 3: this is not UTF-16"),
+        (TEXT.encode("utf-16")[:-1], "line 1: this is not UTF-8 text, and not UTF-16"),
         (b"page 1\n\npage 1\n", "line 3: 'page 1' is already on line 1"),
         (b"page 1\n../outside\n", "line 2: .* not a plain file name"),
         (b"/outside", "line 1: .* not a plain file name"),
         (b"..\\outside", "line 1: .* not a plain file name"),
-        (bytes(64), "line 1: .* not a plain file name"),
+        (b"page 1\n" + bytes(64), "line 2: .* is damaged"),
         (b"", "lists nothing"),
     ],
 )

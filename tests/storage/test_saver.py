@@ -171,7 +171,7 @@ def test_value_that_the_format_cannot_hold(saver, mask):
 def test_wrong_structure(saver):
     with pytest.raises(TypeError, match="is a tuple"):
         saver.write_image("x", tuple(item(2).values()))
-    for wrong in ({"img": item(2)["img"]}, {**item(2), "label": 3}):
+    for wrong in ({"mask": item(2)["mask"]}, {"image": item(2)["img"]}, {**item(2), 0: 3}):
         with pytest.raises(ValueError, match="has the keys"):
             saver.write_image("x", wrong)
     with pytest.raises(ValueError, match=r"has shape \(1, 3, 6, 7\)"):

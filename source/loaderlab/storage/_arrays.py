@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from numpy.lib import format as npy
 
+from loaderlab.storage._names import IMAGE_AND_MASK
+
 _MAGIC = b"\x93NUMPY"
 # The dtypes that both .npy and torch have, without their byte order.
 _DTYPES = {"b1", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16"}
@@ -21,14 +23,17 @@ Shape = tuple[int, ...]
 def _for_torch(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "b":
         # Pillow stores True as 255, which torch would add up as 255.
-        return np.ascontiguousarray(array.view(np.uint8) != 0)
+        return np.asarray(array.view(np.uint8) != 0, order="C")
     if array.dtype.isnative and array.flags.c_contiguous and array.flags.aligned:
         return array
     return array.astype(array.dtype.newbyteorder("="), order="C")
 
 
-def as_array(value: Any, what: str) -> np.ndarray:
+def as_array(value: Any, name: str, field: str) -> np.ndarray:
     """``value`` as an array that can be saved, and loaded as a tensor, with nothing lost."""
+    what = f"The {field!r} of {name!r}"
+    if value is None and field != "img":
+        raise TypeError(f"{what} is None. If the item has no such field, leave the key out.")
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"{what} is a masked array, whose mask would be lost. Use its .filled().")
     try:
@@ -43,7 +48,7 @@ def as_array(value: Any, what: str) -> np.ndarray:
             f"{what} is a {type(value).__name__} of dtype {array.dtype}, which no tensor can "
             f"hold. Convert it to an array of {_ALLOWED}."
         )
-    if array.ndim not in (2, 3):
+    if field in IMAGE_AND_MASK and array.ndim not in (2, 3):
         raise ValueError(f"{what} has shape {array.shape}. Give [H, W], [C, H, W] or [H, W, C].")
     return _for_torch(array)
 
@@ -89,7 +94,7 @@ def _parse_header(header: bytes) -> tuple[Shape, bool, np.dtype]:
     return (npy.read_array_header_1_0 if version == (1, 0) else npy.read_array_header_2_0)(file)
 
 
-def _view(raw: np.ndarray) -> np.ndarray:
+def _view(raw: np.ndarray, field: str) -> np.ndarray:
     lead = raw[:12].tobytes()
     if not _MAGIC.startswith(lead[:6]):
         raise ValueError("is not in numpy's .npy format")
@@ -105,7 +110,9 @@ def _view(raw: np.ndarray) -> np.ndarray:
         raise ValueError("holds pickled Python objects, which are never loaded")
     if dtype.str[1:] not in _DTYPES:
         raise ValueError(f"has dtype {dtype}, not {_ALLOWED}")
-    if len(shape) not in (2, 3) or min(shape) < 0:
+    if min(shape, default=0) < 0:
+        raise ValueError("has a damaged .npy header")
+    if field in IMAGE_AND_MASK and len(shape) not in (2, 3):
         raise ValueError(f"has shape {shape}, not [H, W], [C, H, W] or [H, W, C]")
     size = start + math.prod(shape) * dtype.itemsize
     if len(raw) != size:
@@ -114,11 +121,11 @@ def _view(raw: np.ndarray) -> np.ndarray:
     return np.ndarray(shape, dtype, raw, start, order="F" if fortran else "C")
 
 
-def load(raw: np.ndarray, path: str) -> np.ndarray:
+def load(raw: np.ndarray, path: str, field: str) -> np.ndarray:
     """The array in the bytes ``raw`` of the file ``path``; it may share their memory."""
     try:
-        return _for_torch(_view(raw))
+        return _for_torch(_view(raw, field))
     except ValueError as error:
         raise ValueError(
-            f"{path} {error}. Write the item again, or remove its line from index.txt."
+            f"{path} {error}. Write the item again, or remove its line from the index."
         ) from error.__cause__

@@ -1,7 +1,8 @@
-"""Reading a file of a dataset without leaving its directory."""
+"""Reading a file of a dataset without leaving its directory, and putting one in place."""
 
 import os
 import stat
+import time
 import unicodedata
 from contextlib import suppress
 
@@ -10,6 +11,11 @@ import numpy as np
 _NO_FOLLOW = getattr(os, "O_NOFOLLOW", 0)
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 _FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+# Windows refuses to move or replace a file while a reader or a virus scanner has it open.
+_RENAME_RETRIES = 500 if os.name == "nt" else 0
+_RETRY_SECONDS = 0.01
+
+_last_time = 0
 
 
 def locate(path: str) -> str:
@@ -62,3 +68,23 @@ def file_size(path: str) -> int:
     with suppress(OSError, ValueError):
         return os.path.getsize(locate(path))
     return 0
+
+
+def rename(source: str, target: str) -> None:
+    """``os.replace``, which on Windows waits some seconds for a file that is in use."""
+    for _ in range(_RENAME_RETRIES):
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(_RETRY_SECONDS)
+    return os.replace(source, target)
+
+
+def set_exact_time(path: str) -> None:
+    """Give a file a time of its own, by which a reader can tell it from an earlier version.
+
+    The time that the system gives is the same for all files within some milliseconds.
+    """
+    global _last_time
+    _last_time = now = max(time.time_ns(), _last_time + 1000)
+    with suppress(OSError):  # Some network file systems do not allow it.
+        os.utime(path, ns=(now, now))

@@ -1,4 +1,4 @@
-"""Writing a directory of images and masks."""
+"""Writing a directory of images, with their masks and further fields."""
 
 import os
 import threading
@@ -12,8 +12,11 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from loaderlab.storage._arrays import as_array, is_npy, same_size, save
-from loaderlab.storage._names import INDEX, SUFFIXES, fault, fold
-from loaderlab.storage._workspace import Workspace, read_names
+from loaderlab.storage._files import set_exact_time
+from loaderlab.storage._index import INDEX, format_index
+from loaderlab.storage._layouts import WaldoProjectLayout, find_layout
+from loaderlab.storage._names import IMAGE_AND_MASK, Fields, fault, fields_fault, file_name, fold
+from loaderlab.storage._workspace import Workspace, listed_files, remove_unused_locks
 
 _ONE_PROCESS = (
     "A DataSaver works only in the process that made it: the index would miss what others "
@@ -26,28 +29,31 @@ def _warn_unfinished(message: str, pid: int) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def _arrays(name: str, item: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+def _arrays(name: str, item: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The item's fields, with the image and the mask first."""
     if not isinstance(item, Mapping):
         raise TypeError(
             f"Item {name!r} is a {type(item).__name__}. Give {{'img': image, 'mask': mask}}."
         )
+    if not all(isinstance(key, str) for key in item):
+        raise ValueError(f"Item {name!r} has the keys {list(item)}, but each must be a str.")
     # "name" is let through so that an item of one WaldoDataset can be written to another.
-    if set(item) - {"name"} != {"img", "mask"}:
-        raise ValueError(
-            f"Item {name!r} has the keys {list(item)}, but the format stores 'img' and 'mask', "
-            "both of them and nothing else. Give {'img': image, 'mask': mask}."
-        )
-    image, mask = (as_array(item[key], f"The {key!r} of {name!r}") for key in ("img", "mask"))
-    if not same_size(image.shape, mask.shape):
+    further = (key for key in item if key not in ("name", *IMAGE_AND_MASK))
+    fields = (*(key for key in IMAGE_AND_MASK if key in item), *further)
+    if why := fields_fault(name, fields):
+        raise ValueError(f"Item {name!r} has the keys {list(item)}, but {why}.")
+    arrays = {field: as_array(item[field], name, field) for field in fields}
+    image, mask = arrays["img"], arrays.get("mask")
+    if mask is not None and not same_size(image.shape, mask.shape):
         raise ValueError(
             f"Item {name!r} has an image of shape {image.shape} but a mask of shape "
             f"{mask.shape}. Give them the same height and width."
         )
-    return image, mask
+    return arrays
 
 
 class DataSaver:
-    """Write images and their masks to a directory, one item at a time.
+    """Write images, with their masks and further fields, to a directory, one item at a time.
 
     Call :meth:`write_image` for each item, then :meth:`write_index` once. Only then does the
     directory open as a :class:`~loaderlab.storage.WaldoDataset`, so a writer that is killed or
@@ -59,9 +65,12 @@ class DataSaver:
         directory: Where to write. It is made if need be, and may hold unrelated files.
         overwrite: Replace a dataset that is there, finished or not. A finished one stays
             readable until :meth:`write_index`, so the disk needs room for both.
+        append: Add items to the dataset that is there, or start one if there is none. The old
+            items are not written again, and stay readable all the time.
 
     Raises:
-        FileExistsError: The directory holds a dataset, and ``overwrite`` is false.
+        FileExistsError: The directory holds a dataset, and neither option is true; or holds an
+            unfinished one, and ``overwrite`` is false; or has the Waldo project's own layout.
 
     Example:
         >>> import os, tempfile, torch
@@ -74,42 +83,77 @@ class DataSaver:
         >>> folder.cleanup()
     """
 
-    def __init__(self, directory: str | os.PathLike[str], overwrite: bool = False) -> None:
-        if not isinstance(overwrite, bool | np.bool_):  # The string "False" would be true.
-            raise TypeError(f"overwrite must be True or False, not {overwrite!r}.")
+    def __init__(
+        self, directory: str | os.PathLike[str], overwrite: bool = False, *, append: bool = False
+    ) -> None:
+        for option, value in [("overwrite", overwrite), ("append", append)]:
+            if not isinstance(value, bool | np.bool_):  # The string "False" would be true.
+                raise TypeError(f"{option} must be True or False, not {value!r}.")
+        if overwrite and append:
+            raise ValueError("Pass overwrite=True to replace a dataset or append=True, not both.")
         self._directory = os.path.realpath(directory)
-        self._overwrite = overwrite
-        index = os.path.join(self._directory, INDEX)
-        if os.path.exists(self._directory) and not os.path.isdir(self._directory):
-            raise NotADirectoryError(f"{self._directory} is a file. Give a directory.")
+        self._overwrite, self._append = overwrite, append
+        self._layout = find_layout(self._directory)
+        index = self._layout.index
+        if isinstance(self._layout, WaldoProjectLayout):
+            raise FileExistsError(
+                f"{self._directory} holds a dataset in the Waldo project's own layout, which "
+                "DataSaver never changes. Choose another directory. To copy the items there, "
+                "read them with WaldoDataset."
+            )
         if os.path.isdir(index):
             raise IsADirectoryError(f"{index} is a directory. Move it, or write elsewhere.")
         os.makedirs(self._directory, exist_ok=True)
 
         # Ours first, then a look for others: of two writers that start together, one sees it.
         self._work = Workspace.create(self._directory)
-        others = [w for w in Workspace.find(self._directory) if w.path != self._work.path]
-        if not overwrite and (os.path.lexists(index) or any(w.claims() for w in others)):
+        try:
+            others = self._stop_others()
+            with self._own_workspace():
+                self._check_permitted(self._work)
+                for other in others:
+                    self._work.delete(other.leftovers())
+                    other.remove()
+                # While an old dataset stands, new files wait in the workspace.
+                self._staging = os.path.lexists(index)
+                self._old_files = listed_files(index) if overwrite else set()
+                kept = self._layout.read_index() if append and self._staging else {}
+        except BaseException:
             self._work.remove()
-            kind = "a dataset" if os.path.lexists(index) else "an unfinished dataset"
-            raise FileExistsError(
-                f"{self._directory} already holds {kind}. "
-                "Pass overwrite=True to replace it, or choose another directory."
-            )
-        for other in others:
-            other.seize()
-            if not os.path.lexists(index):
-                self._work.delete_items(other.claims())
-            other.remove()
-
-        # While an old dataset stands, new files wait in the workspace.
-        self._replacing = os.path.lexists(index)
-        self._old = read_names(index)
-        self._names: dict[str, str] = {}
+            raise
+        finally:
+            remove_unused_locks(self._directory)
+        self._taken = {fold(name): name for name in kept}
+        self._items: dict[str, Fields] = {}
         self._state = "writing"
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._reminder = weakref.finalize(self, _warn_unfinished, self._forgotten(), self._pid)
+
+    def _stop_others(self) -> list[Workspace]:
+        """Take the workspaces of the directory's other writers, each between two of its calls."""
+        others = [w for w in Workspace.find(self._directory) if w.path != self._work.path]
+        # One lock at a time, or two writers that start together could wait for each other.
+        for other in others:
+            with other.locked():
+                self._check_permitted(other)
+                other.seize()
+        return others
+
+    def _check_permitted(self, workspace: Workspace) -> None:
+        if self._overwrite:
+            return
+        if os.path.lexists(self._layout.index):
+            if not self._append:
+                raise FileExistsError(
+                    f"{self._directory} already holds a dataset. Pass overwrite=True to replace "
+                    "it or append=True to add to it, or choose another directory."
+                )
+        elif workspace.claims():
+            raise FileExistsError(
+                f"{self._directory} already holds an unfinished dataset. "
+                "Pass overwrite=True to replace it, or choose another directory."
+            )
 
     def write_image(self, name: str, image_with_mask: Mapping[str, Any]) -> None:
         """Write one item. If this raises, the item is left out and the saver stays usable.
@@ -118,30 +162,38 @@ class DataSaver:
             name: A file name without suffix that is valid on Linux, macOS and Windows, and
                 that differs from the earlier ones in more than letter case.
             image_with_mask: ``{"img": image, "mask": mask}``, tensors or numpy arrays of one
-                height and width, each ``[H, W]``, ``[C, H, W]`` or ``[H, W, C]``.
+                height and width, each ``[H, W]``, ``[C, H, W]`` or ``[H, W, C]``. The mask may
+                be left out. Any further key, such as ``"object_class"``, holds numbers in any
+                shape: a tensor, an array, a list or one number.
 
         Raises:
-            ValueError: A bad or repeated name, a wrong key, or sizes that differ.
+            ValueError: A bad or repeated name, a bad key, no ``"img"``, or sizes that differ.
             TypeError: A value that is not a numeric array, or has a dtype that only one of
                 numpy and torch knows, such as ``bfloat16``.
             FileExistsError: A file that is not this dataset's has the name.
             RuntimeError: The index has been written.
         """
-        with self._turn():
+        too_late = (
+            f"Cannot write {name!r} to {self._directory} after write_index(). "
+            "Call write_index() last."
+        )
+        with self._turn(too_late):
             if self._state != "writing":
-                raise RuntimeError(
-                    f"Cannot write {name!r} to {self._directory} after write_index(). "
-                    "Call write_index() last."
-                )
+                raise RuntimeError(too_late)
             self._check_name(name)
-            files = [name + suffix for suffix in SUFFIXES]
             arrays = _arrays(name, image_with_mask)
+            # One tuple for all the usual items, to save memory.
+            fields = IMAGE_AND_MASK if tuple(arrays) == IMAGE_AND_MASK else tuple(arrays)
+            files = [file_name(name, field) for field in fields]
+            for file in files:
+                self._check_free(file)
             published = []
             try:
-                for file, array in zip(files, arrays, strict=True):
+                for file, array in zip(files, arrays.values(), strict=True):
                     save(self._work.file(file), array)
-                self._work.claim(name)
-                if not self._replacing:
+                    set_exact_time(self._work.file(file))
+                self._work.claim(name, fields)
+                if not self._staging:
                     for file in files:
                         self._work.publish(file)
                         published.append(file)
@@ -154,26 +206,29 @@ class DataSaver:
                     with suppress(OSError):
                         os.unlink(self._work.file(file))
                 raise
-            self._names[fold(name)] = name
+            self._taken[fold(name)] = name
+            self._items[name] = fields
 
     def write_index(self) -> None:
         """Finish the dataset: list the items in the order of writing, in one atomic step.
 
-        If it fails, for instance on a full disk, it may be called again.
+        With ``append=True`` they follow the old items. If it fails, for instance on a full disk,
+        it may be called again.
 
         Raises:
             RuntimeError: The index has been written.
         """
-        with self._turn():
-            if self._state == "finished":
-                raise RuntimeError(
-                    f"The index of {self._directory} has been written. Call write_index() once."
-                )
+        too_late = f"The index of {self._directory} has been written. Call write_index() once."
+        with self._turn(too_late):
+            items = self._items
+            if self._append and self._staging:
+                items = self._layout.read_index() | items  # Read again: it may have been edited.
             with open(self._work.file(INDEX), "wb") as index:
-                index.writelines(name.encode() + b"\n" for name in self._names.values())
+                index.writelines(format_index(items))
                 index.flush()
                 os.fsync(index.fileno())
-            if self._replacing:
+            set_exact_time(self._work.file(INDEX))
+            if self._staging:
                 self._swap()
             self._work.publish(INDEX)
             self._state = "finished"
@@ -182,51 +237,66 @@ class DataSaver:
 
     def _swap(self) -> None:
         # Any step may be repeated after a failure, and none deletes a file of the new dataset.
+        if self._overwrite and self._state == "writing":  # The index may have been edited.
+            self._old_files |= listed_files(self._layout.index)
         self._state = "swapping"
-        self._work.retire_index()
-        self._work.delete_items(self._old)
-        self._old = set()
-        for name in self._names.values():
-            for suffix in SUFFIXES:
-                if os.path.exists(self._work.file(name + suffix)):
-                    self._work.publish(name + suffix)
+        if self._overwrite:  # Readers rely on the order of these steps: see _guard.py.
+            self._work.retire_index()
+            self._work.delete(self._old_files)
+            self._old_files = set()
+        for name, fields in self._items.items():
+            for file in (file_name(name, field) for field in fields):
+                if os.path.exists(self._work.file(file)):
+                    self._work.publish(file)
 
     def _check_name(self, name: str) -> None:
         if not isinstance(name, str):
             raise TypeError(f"An item's name must be a str, but {name!r} is not. Use str(name).")
         if why := fault(name, windows=True):
             raise ValueError(f"{name!r} is not a plain file name: {why}. Choose another name.")
-        if (earlier := self._names.get(fold(name))) is not None:
+        if (earlier := self._taken.get(fold(name))) is not None:
             clash = "" if earlier == name else f" as {earlier!r}, the same file on some systems"
             raise ValueError(f"{name!r} has already been written{clash}. Choose another name.")
-        for suffix in SUFFIXES:
-            path = os.path.join(self._directory, name + suffix)
-            if not os.path.lexists(path) or (name in self._old and not os.path.isdir(path)):
-                continue
-            # An array that no index lists is an item whose line was removed.
-            unlisted_item = os.path.isfile(path) and is_npy(path)
-            if not (unlisted_item and self._overwrite):
-                fix = "Pass overwrite=True" if unlisted_item else "Move it away"
-                raise FileExistsError(f"{path} already exists. {fix}, or choose another name.")
+
+    def _check_free(self, file: str) -> None:
+        path = os.path.join(self._directory, file)
+        if not os.path.lexists(path) or (file in self._old_files and not os.path.isdir(path)):
+            return
+        # An array that no index lists is an item whose line was removed.
+        unlisted_item = os.path.isfile(path) and is_npy(path)
+        if not (unlisted_item and self._overwrite):
+            fix = "Pass overwrite=True" if unlisted_item and not self._append else "Move it away"
+            raise FileExistsError(f"{path} already exists. {fix}, or choose another name.")
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _own_workspace(self) -> Iterator[None]:
+        """Keep newer writers waiting; an error if one has already taken over."""
+        if self._work.exists():  # Otherwise the lock would create a deleted directory again.
+            with self._work.locked():
+                if self._work.exists():
+                    yield
+                    return
+        raise RuntimeError(
+            f"{self._work.path} is gone: it was deleted, or a newer DataSaver has taken "
+            "the directory over. Use one DataSaver for a directory at a time."
+        )
+
+    @contextmanager
+    def _turn(self, too_late: str) -> Iterator[None]:
         if os.getpid() != self._pid:
             raise RuntimeError(_ONE_PROCESS)
         with self._lock:
+            if self._state == "finished":
+                raise RuntimeError(too_late)
             try:
-                yield
-            except FileNotFoundError as error:
-                if os.path.isdir(self._work.path):
-                    raise
-                self._reminder.detach()
-                raise RuntimeError(
-                    f"{self._work.path} is gone: it was deleted, or a newer DataSaver has taken "
-                    "the directory over. Use one DataSaver for a directory at a time."
-                ) from error
+                with self._own_workspace():
+                    yield
+            finally:
+                if not self._work.exists():  # There is nothing left to finish.
+                    self._reminder.detach()
 
     def _forgotten(self) -> str:
-        result = "still holds the old dataset" if self._replacing else "will not open as a dataset"
+        result = "still holds the old dataset" if self._staging else "will not open as a dataset"
         return (
             f"write_index() was not called, so {self._directory} {result}. "
             "Call it after the last write_image()."
