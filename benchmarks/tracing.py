@@ -1,4 +1,4 @@
-"""What tracing adds to an epoch whose samples cost 1 ms."""
+"""What watching and profiling add to an epoch whose samples cost 1 ms."""
 
 import functools
 import time
@@ -7,8 +7,10 @@ import torch
 from _harness import interleaved, record, table, target
 from torch.utils.data import DataLoader
 
-from loaderlab import trace
+from loaderlab import watch
 from loaderlab.toy import ToyDataset
+
+SAMPLES, REPEATS = 256, 15
 
 
 class Busy(ToyDataset):
@@ -20,9 +22,16 @@ class Busy(ToyDataset):
         return sample
 
 
-def plain(loader):
-    for _ in loader:
+def epoch(loader, prepare):
+    for _ in prepare(loader):
         pass
+
+
+WAYS = {
+    "plain": lambda loader: loader,
+    "watched": watch,
+    "profiled": functools.partial(watch, profile=True),
+}
 
 
 def main():
@@ -30,20 +39,24 @@ def main():
     rows, targets = [], []
     for workers in (0, 2):
         for batch_size in (1, 8, 64):
-            loader = DataLoader(Busy(512), batch_size, num_workers=workers)
-            runs = {run: functools.partial(run, loader) for run in (plain, trace)}
-            seconds = interleaved(runs, repeats=21)
-            ratio = seconds[trace] / seconds[plain]
-            rows.append([workers, batch_size, seconds[plain], seconds[trace]])
-            what = f"Traced over plain: {workers} workers, batch {batch_size}"
-            targets.append(target(what, ratio, at_most=1.05))
+            loader = DataLoader(Busy(SAMPLES), batch_size, num_workers=workers)
+            runs = {name: functools.partial(epoch, loader, way) for name, way in WAYS.items()}
+            seconds = interleaved(runs, repeats=REPEATS)
+            rows.append([workers, batch_size, *seconds.values()])
+            for name, bound in (("watched", 1.02), ("profiled", 1.10)):
+                what = f"{name.capitalize()} over plain: {workers} workers, batch {batch_size}"
+                targets.append(target(what, seconds[name] / seconds["plain"], at_most=bound))
     record(
-        title="The cost of tracing",
-        method="An epoch of 512 toy samples, each spinning for 1 ms of processor time, through a "
-        "plain loop and through trace(). Medians of 21 interleaved runs, worker start-up included. "
-        "Tracing costs the same for each batch, so batches of one are its worst case.",
+        title="The cost of watching and profiling",
+        method=f"An epoch of {SAMPLES} toy samples, each spinning for 1 ms of processor time, "
+        "through a plain loop, through watch(loader) and through watch(loader, profile=True). "
+        f"Medians of {REPEATS} interleaved runs, worker start-up and the call of watch included. "
+        "Watching costs the same for each batch, so batches of one are its worst case. A short "
+        "epoch is the worst case of the profiler, which takes fewer samples as a run goes on.",
         targets=targets,
-        tables=[table("Seconds an epoch", ["Workers", "Batch", "Plain", "Traced"], rows)],
+        tables=[
+            table("Seconds an epoch", ["Workers", "Batch", "Plain", "Watched", "Profiled"], rows)
+        ],
     )
 
 

@@ -37,15 +37,15 @@ def test_judge(options, state, words):
 
 
 def real_verdict(dataset, **options):
-    """The verdict on two CPUs, from a run that lasts until each worker has many readings."""
+    """The verdict on two CPUs, from a run that lasts until there is one."""
     loader = watch(DataLoader(dataset(size=10**6), 2, multiprocessing_context="fork", **options))
     for number, _ in enumerate(loader):
         if number % 8 == 7:
-            readings = [batch._usage for batch in loader.run.batches if batch._usage]
-            if sum(max(each["thread_cpu"], 0.02) for each in readings) > 0.3 * loader.num_workers:
-                break
-    (verdict,) = judge_threads(replace(loader.run, _cpus=2.0))
-    return verdict
+            run = replace(loader.run, _cpus=2.0)
+            (verdict,) = judge_threads(run)
+            readings = sum(bool(batch._usage) for batch in run.batches)
+            if readings >= 8 * loader.num_workers and verdict.state != "skipped":
+                return verdict
 
 
 def fixed_options(verdict):
@@ -68,6 +68,25 @@ def test_a_blas_pool_in_each_worker_and_its_fix():
         fix = fixed_options(verdict)
         assert real_verdict(slow.Multiplying, num_workers=2, **fix).state == "passed"
         assert real_verdict(slow.Spinning, num_workers=2).state == "passed"  # loaded, not used
+
+
+@needs_linux_and_two_cpus
+def test_an_opencv_pool_in_each_worker_and_its_fix():
+    cv2 = pytest.importorskip("cv2")
+    threads = cv2.getNumThreads()
+    cv2.setNumThreads(1)  # End this process's pool, whose threads a forked worker would not have.
+    try:
+        verdict = real_verdict(slow.Warping, num_workers=2, worker_init_fn=slow.two_opencv_threads)
+        assert verdict.state == "advice" and "OpenCV" in verdict.message
+        fix = fixed_options(verdict)["worker_init_fn"]
+
+        def both(worker):
+            slow.two_opencv_threads(worker)
+            fix(worker)
+
+        assert real_verdict(slow.Warping, num_workers=2, worker_init_fn=both).state == "passed"
+    finally:
+        cv2.setNumThreads(threads)
 
 
 @needs_linux_and_two_cpus

@@ -89,10 +89,17 @@ class Multiplying(Sized):
         return float((matrix @ matrix)[0, 0])
 
 
-class Filtering(Sized):
-    """A filter that OpenCV runs on a thread pool."""
+class Warping(Sized):
+    """A transform that OpenCV runs on a thread pool."""
 
     def __getitem__(self, index):
         import cv2
 
-        return int(cv2.bilateralFilter(np.zeros((300, 300, 3), np.uint8), 7, 50, 50)[0, 0, 0])
+        image, matrix = np.zeros((900, 900, 3), np.uint8), 0.7 * np.eye(2, 3)
+        return int(cv2.warpAffine(image, matrix, (1200, 1200), flags=cv2.INTER_CUBIC)[0, 0, 0])
+
+
+def two_opencv_threads(worker):
+    import cv2
+
+    cv2.setNumThreads(2)

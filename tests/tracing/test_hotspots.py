@@ -1,5 +1,6 @@
 """Each case has one place that takes nearly all the time, so a busy machine changes no name."""
 
+import bdb
 import cProfile
 import json
 import linecache
@@ -8,6 +9,7 @@ import random
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -203,6 +205,22 @@ def test_no_thread_of_the_profiler_runs_at_a_fork():
     list(DataLoader([0], num_workers=1, multiprocessing_context="fork"))
     assert not is_running()
     assert top(slow.Remote(size=16), 1).endswith(WAITING)
+
+
+def test_a_debuggers_assignment_in_a_profiled_function_is_kept():
+    class Debugger(bdb.Bdb):
+        def user_line(self, frame):
+            if frame.f_code is Changed.__call__.__code__ and "value" in frame.f_locals:
+                frame.f_locals["value"] = 2
+                time.sleep(0.1)  # The profiler takes samples while the user thinks.
+
+    class Changed:
+        def __call__(self, samples):
+            value = 1
+            return value
+
+    batches = iter(watch(DataLoader([0], collate_fn=Changed()), profile=True))
+    assert Debugger().runcall(next, batches) == 2
 
 
 def test_loading_goes_on_if_no_thread_can_start(monkeypatch):

@@ -13,9 +13,11 @@ import psutil
 
 def usable_cpus() -> float:
     """The smaller of the affinity mask and the cgroup quota, which may be a fraction."""
-    process = psutil.Process()
-    has_mask = hasattr(process, "cpu_affinity")  # macOS has none
-    return float(min(len(process.cpu_affinity()) if has_mask else os.cpu_count() or 1, quota()))
+    if hasattr(os, "sched_getaffinity"):
+        return float(min(len(os.sched_getaffinity(0)), quota()))
+    if hasattr(psutil.Process, "cpu_affinity"):  # Windows. macOS has no affinity masks.
+        return float(len(psutil.Process().cpu_affinity()))
+    return float(os.cpu_count() or 1)
 
 
 def quota(root: Path = Path("/")) -> float:

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from collections import Counter
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -136,9 +136,9 @@ def _is_users(code: CodeType, in_main: bool) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _is_users_file(file: str) -> bool:
-    path = os.path.normcase(os.path.abspath(file))
+    path = os.path.normcase(os.path.abspath(file))  # An installed file may be a symbolic link.
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
-    return not is_installed and not os.path.realpath(path).startswith(_LIBRARIES)
+    return not is_installed and not os.path.normcase(os.path.realpath(path)).startswith(_LIBRARIES)
 
 
 def _is_users_class(kind: type) -> bool:
@@ -158,7 +158,8 @@ def _self(frame: FrameType) -> Any:
     every local variable, and undoes what was assigned in a debugger. Without the GIL, reading
     another thread's variables is not safe at all.
     """
-    if frame.f_trace is not None or not getattr(sys, "_is_gil_enabled", lambda: True)():
+    is_debugged = isinstance(frame.f_trace, MethodType)  # as by pdb, but not by coverage.py
+    if is_debugged or not getattr(sys, "_is_gil_enabled", lambda: True)():
         return None
     return frame.f_locals.get("self")
 

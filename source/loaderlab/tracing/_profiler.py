@@ -8,6 +8,7 @@ So one thread looks at the loading thread's stack, at random moments of wall tim
 """
 
 import contextlib
+import functools
 import gc
 import operator
 import os
@@ -23,7 +24,7 @@ from loaderlab.tracing._hotspots import Place, locate
 Samples = dict[tuple[str, Place], float]
 
 #: The mean seconds between samples. It grows, since a long run has enough samples anyway.
-_FIRST_INTERVAL, _LAST_INTERVAL, _GROWTH = 0.002, 0.02, 1.004
+_FIRST_INTERVAL, _LAST_INTERVAL, _GROWTH = 0.005, 0.02, 1.004
 #: The sampling thread needs the GIL. By default it would wait 5 ms for it, or until the loading
 #: thread gives it up, so nearly every sample would land on a call that releases the GIL. With
 #: much less than this, the loading thread takes the GIL back before its stack has been read.
@@ -84,6 +85,7 @@ class _Sampler:
             sys.setswitchinterval(self._users_switch_interval + 1e-7)
 
     def _start(self) -> None:
+        _handle_forks()
         self._ending = threading.Event()
         self._last_used = perf_counter()
         self._thread = threading.Thread(
@@ -153,7 +155,7 @@ def _current_frames() -> dict[int, FrameType]:
     # Python 3.11 can deadlock if it collects garbage in this call (CPython issue 106883). There
     # is no bytecode between the three calls, so no other thread sees the collector turned off.
     calls = (gc.disable, sys._current_frames, gc.enable)
-    return list(map(operator.call, calls))[1]  # type: ignore[arg-type,return-value]
+    return list(map(operator.call, calls))[1]  # type: ignore[return-value]
 
 
 def _stack(frame: FrameType | None, root: int) -> list[tuple[FrameType, int]] | None:
@@ -172,5 +174,10 @@ def _stack(frame: FrameType | None, root: int) -> list[tuple[FrameType, int]] | 
 
 
 _sampler = _Sampler()
-if hasattr(os, "register_at_fork"):  # not on Windows
-    os.register_at_fork(before=_sampler.end_thread, after_in_child=_sampler.forget_parent)
+
+
+@functools.cache
+def _handle_forks() -> None:
+    """Called on first use, since importing the package must change nothing."""
+    if hasattr(os, "register_at_fork"):  # not on Windows
+        os.register_at_fork(before=_sampler.end_thread, after_in_child=_sampler.forget_parent)

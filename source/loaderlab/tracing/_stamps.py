@@ -8,18 +8,16 @@ from time import (
     process_time,
     thread_time,
 )
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
 from loaderlab._torch import Fetch
 from loaderlab.tracing._cpus import usable_cpus
 from loaderlab.tracing._hotspots import describe
+from loaderlab.tracing._profiler import Profile, Samples
 from loaderlab.tracing._records import Batch
 from loaderlab.tracing._usage import Meter, Usage, seconds_queued
-
-if TYPE_CHECKING:
-    from loaderlab.tracing._profiler import Samples
 
 
 class Stamp(NamedTuple):
@@ -34,7 +32,7 @@ class Stamp(NamedTuple):
     pin_end: float | None = None
     counted: bool = True
     usage: Usage | None = None
-    samples: "Samples | None" = None
+    samples: Samples | None = None
 
 
 def to_batch(
@@ -105,8 +103,6 @@ class Stamper:
         worker, pid = None if info is None else info.id, os.getpid()
         batched, iterable, is_profiled = self.batched, self.iterable, self.profile
         meter, collate_start, streamed, profile = Meter(self.cpus), 0.0, 1, None
-        if is_profiled:  # Importing the profiler registers its handlers for fork.
-            from loaderlab.tracing._profiler import Profile
 
         def timed_collate(samples: Any) -> Any:
             nonlocal collate_start, streamed

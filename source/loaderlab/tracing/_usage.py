@@ -118,26 +118,31 @@ class _PoolWatch:
     def __init__(self) -> None:
         self._count: int | None = None
         self._before: dict[int, float] | None = None
-        self._thread_cpu = 0.0
+        self._thread_cpu = self._process_cpu = 0.0
 
     def busy_threads(self, thread_cpu: float, process_cpu: float) -> int | None:
-        if self._before is None:
-            if process_cpu - thread_cpu < _BUSY * thread_cpu:
-                self._count = 0
-            else:
-                self._before, self._thread_cpu = _cpu_by_thread(), 0.0
-            return self._count
         self._thread_cpu += thread_cpu
+        self._process_cpu += process_cpu
         if self._thread_cpu >= _CPU_TO_SEE_A_POOL:
-            now, before, self._before = _cpu_by_thread(), self._before, None
-            least = _BUSY * self._thread_cpu
-            busy = {each for each, cpu in now.items() if cpu - before.get(each, 0.0) >= least}
-            python = {thread.native_id for thread in threading.enumerate()}
-            if threading.get_native_id() in now:
-                self._count = len(busy - python)
-            else:  # On macOS, psutil numbers the threads in its own way.
-                self._count = max(len(busy) - len(python), 0)
+            least, others = _BUSY * self._thread_cpu, self._process_cpu - self._thread_cpu
+            self._thread_cpu = self._process_cpu = 0.0
+            if others < least:  # the usual case, which needs no costly list of threads
+                self._count, self._before = 0, None
+            else:
+                self._compare(least)
         return self._count
+
+    def _compare(self, least: float) -> None:
+        before, now = self._before, _cpu_by_thread()
+        self._before = now
+        if before is None:
+            return
+        busy = {each for each, cpu in now.items() if cpu - before.get(each, 0.0) >= least}
+        python = {thread.native_id for thread in threading.enumerate()}
+        if threading.get_native_id() in now:
+            self._count = len(busy - python)
+        else:  # On macOS, psutil numbers the threads in its own way.
+            self._count = max(len(busy) - len(python), 0)
 
 
 def _cpu_by_thread() -> dict[int, float]:

@@ -32,7 +32,7 @@ _WORTH_A_WORKER = 1.03
 #: The estimate is rough, so only this gain is worth a change of the setting.
 _WORTH_A_CHANGE = 1.05
 #: Waiting workers need no CPU, but each needs memory, and storage has a limit that we cannot see.
-_MOST_WORKERS_FOR_A_CPU = 8
+_MOST_WORKERS_FOR_A_CPU, _MOST_WAITING_WORKERS = 8, 64
 #: Processes that use this share of the CPUs leave no room for more.
 FULL = 0.8
 
@@ -92,7 +92,6 @@ def suggest(run: "Run") -> tuple[int | None, str]:
     if load is None:
         return None, "The run has no batch whose CPU time was measured."
     model, current = _fit(run, load), load.workers
-    most = max(math.ceil(_MOST_WORKERS_FOR_A_CPU * load.cpus), current)
     if not load.knows_queue and load.cpus_used >= FULL * load.cpus:
         # What looks like waiting for storage may be waiting for a CPU.
         cpus = name_cpus(load.cpus)
@@ -102,7 +101,7 @@ def suggest(run: "Run") -> tuple[int | None, str]:
     ) >= FULL * load.cpus:
         cpus = name_cpus(load.cpus)
         return current, f"More workers will not help, because their thread pools fill the {cpus}."
-    seconds = [model.seconds(count) for count in range(most + 1)]
+    seconds = [model.seconds(count) for count in range(max(_most(load.cpus), current) + 1)]
     best = next(n for n, each in enumerate(seconds) if each <= _WORTH_A_WORKER * min(seconds))
     if best > current and seconds[current] < _WORTH_A_CHANGE * seconds[best]:
         best = current
@@ -209,6 +208,10 @@ def _fit(run: "Run", load: Load) -> _Model:
     )
 
 
+def _most(cpus: float) -> int:
+    return math.ceil(max(min(_MOST_WORKERS_FOR_A_CPU * cpus, _MOST_WAITING_WORKERS), cpus))
+
+
 def _warm(run: "Run") -> list["Batch"]:
     """The batches after each process's first, which pays for imports and for opening files."""
     seen, warm = set(), []
@@ -250,7 +253,7 @@ def _why_no_more(model: _Model, best: int, current: int) -> str:
         reason = "the transfer of a batch from a worker takes too long, compared with making it"
     elif _WORTH_A_CHANGE * endless.seconds(2 * best + 2) >= endless.seconds(best):
         reason = f"the work already fills the {name_cpus(model.cpus)} that the loader may use"
-    elif best < _MOST_WORKERS_FOR_A_CPU * model.cpus:
+    elif best < _most(model.cpus):
         reason = "an epoch is too short to gain from starting them"
     else:
         return "Loading still waits, but the workers are already many. Try to make it wait less."

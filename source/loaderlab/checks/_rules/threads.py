@@ -60,6 +60,7 @@ def judge_threads(run: Run) -> Verdicts:
     if threads > 1 and workers > 1 and pools_compete:
         has_opencv = any(each["opencv_threads"] > 1 for each in readings)
         library = "OpenCV or BLAS" if has_opencv else "a library such as BLAS"
+        # Not setNumThreads(1), which hangs in a forked worker if the parent has used the pool.
         fix = _ONE_THREAD.format(opencv="    cv2.setNumThreads(0)\n" if has_opencv else "")
         if workers_compete:
             fix = fix.replace("(..., ", f"(..., num_workers={enough}, ")
