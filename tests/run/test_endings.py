@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from loaderlab._run._checking import is_from_signal_handler
 from tests.run.helpers import COMMAND, Result, command, with_scripts
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="It needs POSIX signals and limits.")
@@ -63,6 +64,22 @@ def test_the_training_goes_on_when_the_recording_fails(tmp_path):
     assert result.steps() == [400] and result.report["script_status"] == 0
     assert result.of("full_disk")[0]["batches"] < 400
     assert any("recording stopped" in note for note in result.report["notes"])
+
+
+@posix
+def test_an_error_from_the_scripts_signal_handler_is_not_taken_for_ours():
+    def time_is_up(*_):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, time_is_up)
+    try:
+        with pytest.raises(TimeoutError) as theirs:
+            signal.raise_signal(signal.SIGUSR1)
+        with pytest.raises(ValueError) as ours:
+            int("text")
+        assert is_from_signal_handler(theirs.value) and not is_from_signal_handler(ours.value)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_the_record_stops_growing(tmp_path, capfd):

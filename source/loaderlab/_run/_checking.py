@@ -1,7 +1,9 @@
 """Check the script's loaders from inside its process, at moments when it can wait."""
 
 import dataclasses
+import signal
 import sys
+import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -99,12 +101,21 @@ class Checking:
                 **options,
             )
         except Exception as error:  # The training goes on.
+            if is_from_signal_handler(error):
+                raise
             text = f"The check of the loader at {loader.made_at} failed with {explain(error)}."
             self._journal.write("note", text=text)
         else:
             self._journal.write(
                 "check", **about, training=training, report=dataclasses.asdict(report)
             )
+
+
+def is_from_signal_handler(error: Exception) -> bool:
+    """A handler of the script's raises wherever Python happens to be. That error is not ours."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _what_chooses_rows(loader: DataLoader) -> list[Any]:

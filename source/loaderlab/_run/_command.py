@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import importlib
 import json
 import os
 import re
@@ -46,7 +47,9 @@ def run(arguments: Sequence[str], *, out: Path, batches: int | None, check: bool
         return _report([folder], out)
 
     options = {"folder": str(folder), "start": os.getcwd(), "batches": batches, "check": check}
-    status = run_script(arguments, options, if_killed=lambda: report(-9))
+    status = run_script(
+        arguments, options, meanwhile=_import_reporting, if_killed=lambda: report(-9)
+    )
     try:
         verdict = report(status)
     except OSError as error:
@@ -118,8 +121,12 @@ def _wait_for_ranks(folder: Path) -> None:
                 time.sleep(0.2)
 
 
+def _import_reporting() -> None:
+    """This imports torch, which takes seconds. So it is done while the script does the same."""
+    importlib.import_module("loaderlab._run._output")
+
+
 def _report(folders: list[Path], out: Path) -> int:
-    # These import torch, which must not happen before the script is started.
     from loaderlab._run import _merge, _output, _result
 
     processes = _merge.read_processes(folders)

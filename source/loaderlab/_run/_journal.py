@@ -4,6 +4,7 @@
 place. ``NAME.KEY.rows`` has row numbers. The session bounds how much goes into each.
 """
 
+import contextlib
 import json
 import mmap
 import os
@@ -19,6 +20,9 @@ import numpy as np
 
 _COUNTERS = struct.Struct("<5q2d")
 SLOTS = 2400
+#: One more slot counts failures of the recording, which a full disk lets no event say.
+FAILURES = SLOTS
+_MOST_ONCE = 4 * SLOTS
 
 
 @dataclass
@@ -44,14 +48,21 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._name = str(folder / f"{time.time_ns()}-{os.getpid()}")
         with open(f"{self._name}.counts", "x+b") as file:
-            file.write(bytes(SLOTS * _COUNTERS.size))  # A map of a sparse file dies on a full disk.
+            file.write(bytes((SLOTS + 1) * _COUNTERS.size))  # A sparse map dies on a full disk.
             file.flush()
             self._counts = mmap.mmap(file.fileno(), 0)
         self._events = open(f"{self._name}.jsonl", "xb", buffering=0)  # noqa: SIM115
+        self._written: set[tuple[Any, ...]] = set()
         self.write("process", host=socket.gethostname(), pid=os.getpid())
 
     def write(self, event: str, **values: Any) -> None:
         self._events.write(json.dumps({"event": event, **values}, default=str).encode() + b"\n")
+
+    def write_once(self, event: str, **values: Any) -> None:
+        key = (event, *values.values())
+        if key not in self._written and len(self._written) < _MOST_ONCE:
+            self._written.add(key)
+            self.write(event, **values)
 
     def count(self, slot: int, tally: Tally) -> None:
         _COUNTERS.pack_into(self._counts, slot * _COUNTERS.size, *vars(tally).values())
@@ -62,9 +73,9 @@ class Journal:
 
 
 def read_events(journal: Path) -> Iterator[dict[str, Any]]:
-    """The events of a ``.jsonl`` file, without a last line that a full disk cut short."""
-    with journal.open("rb") as lines:
-        yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+    """The events of a ``.jsonl`` file, up to any line that a full disk cut short."""
+    with journal.open("rb") as lines, contextlib.suppress(json.JSONDecodeError):
+        yield from map(json.loads, lines)
 
 
 def read_tallies(journal: Path) -> list[Tally]:

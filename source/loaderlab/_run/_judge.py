@@ -186,7 +186,7 @@ def _judge_ranks(group: list[Entry]) -> Verdicts:
             sharing = ranks.Sharing(
                 list(map(_share, loaders, passes)),
                 world,
-                gathers=any("gathers" in each.process.events for each in loaders),
+                gathers=any("gathers" in each.events for each in loaders),
                 **{name: intent[name] for name in _SHARING},
             )
             yield from ranks.judge(sharing, settings)

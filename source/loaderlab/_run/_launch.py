@@ -18,7 +18,13 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _GROUP_DELAY = 0.05  # A job scheduler signals the processes of a job one after the other.
 
 
-def run_script(arguments: Sequence[str], options: Any, if_killed: Callable[[], object]) -> int:
+def run_script(
+    arguments: Sequence[str],
+    options: Any,
+    *,
+    meanwhile: Callable[[], object],
+    if_killed: Callable[[], object],
+) -> int:
     """Run ``python *arguments``, and return its status, which is negative after a signal.
 
     From here on, this process outlives the usual signals, so that it can write the report.
@@ -38,6 +44,8 @@ def run_script(arguments: Sequence[str], options: Any, if_killed: Callable[[], o
 
     for number in _SIGNALS:
         signal.signal(number, pass_on)
+    with contextlib.suppress(Exception):  # It is only a head start, and the script must be awaited.
+        meanwhile()
     status = script.wait()
     if witness:
         witness.dismiss()

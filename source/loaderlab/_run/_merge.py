@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderlab._run._journal import Tally, read_events, read_rows, read_tallies
+from loaderlab._run._journal import FAILURES, Tally, read_events, read_rows, read_tallies
 from loaderlab._run._passes import role_of
 from loaderlab.tracing import Batch, Epoch, Run
 
@@ -119,6 +119,11 @@ def read_process(journal: Path) -> Process:
             loader.error = event["text"]
         else:
             loader.events.add(kind)
+    if tallies[FAILURES].finished:
+        process.notes.append(
+            "The recording stopped early in one process, so this report lacks the rest. The "
+            "script's error output says why."
+        )
     others_train = any("trained" in each.events for each in process.loaders.values())
     for each in process.loaders.values():
         each.role = role_of(

@@ -72,7 +72,7 @@ class Pass:
         self.loader, self.slot, self.tally = loader, slot, Tally(passes=1)
         self.iterator: weakref.ref[Any] | None = None
         self.planned: int | None = None  # len(loader), if the script has asked for it
-        self.without_grad = False
+        self.without_grad = self.has_stepped = False
         self.last_update = 0.0
         self.timed_left = 0
         self._journal, self._budget, self._total = journal, budget, loader.tally

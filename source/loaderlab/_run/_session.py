@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import itertools
 import json
 import multiprocessing.util
 import os
@@ -22,22 +23,21 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from loaderlab._run import OPTIONS, _describe
 from loaderlab._run._attach import mode
-from loaderlab._run._checking import Checking
+from loaderlab._run._checking import Checking, is_from_signal_handler
 from loaderlab._run._clues import ClueHook
-from loaderlab._run._journal import SLOTS, Journal
-from loaderlab._run._passes import Budget, Loader, Pass
+from loaderlab._run._journal import FAILURES, Journal, Tally
+from loaderlab._run._passes import Loader, Pass
+from loaderlab._run._register import Register, made_at
 from loaderlab._run._roles import Roles
 from loaderlab._torch import around_next, hooked_iterator
 from loaderlab.checks._inspect.walk import attributes, explain
 from loaderlab.checks._sandbox.isolate import INSIDE
 from loaderlab.tracing._stamps import Stamper
-from loaderlab.tracing._workers import usable_cpus
 
-P, R = ParamSpec("P"), TypeVar("R")
-STOPPED = "stopped"  # a file in the folder: some process has reached --batches
-_MADE_AT, _DISPATCHED, _TAP = "_loaderlab_made_at", "_loaderlab_dispatched", "_loaderlab_tap"
-_PASSES_A_LOADER, _LOADERS_A_KIND, _TIMED_A_KIND = 6, 24, 1000
-_MOST_LINES = 200
+P = ParamSpec("P")
+R = TypeVar("R")
+_STOPPED = "stopped"  # a file in the folder: some process has reached --batches
+_TAP = "_loaderlab_tap"
 _CHECK_AT = 200  # A long epoch is checked after this many batches, in case it is never finished.
 _sessions: "dict[int, Session]" = {}  # by process id, since a fork inherits its parent's
 
@@ -62,11 +62,13 @@ def _safely(method: Callable[P, R]) -> Callable[P, R | None]:
             with session.lock:
                 return method(*args, **options)
         except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             session.has_failed = True
             text = f"The recording stopped with {explain(error)}. The script went on without it."
             print(f"loaderlab: {text}", file=sys.stderr)
             with contextlib.suppress(Exception):
-                session.journal.write("note", text=text)
+                session.journal.count(FAILURES, Tally(finished=1))
             return None
 
     return safe
@@ -104,16 +106,14 @@ class Session:
     def __init__(self, options: dict[str, Any]) -> None:
         self.pid, self.has_failed, self.lock = os.getpid(), False, threading.RLock()
         self._options, self._folder = options, Path(options["folder"])
-        self._roles, self._budget = Roles(), Budget()
-        self._loaders: dict[int, Loader] = {}  # by id(), since a subclass may not be hashable
-        self._lengths: dict[int, int] = {}
-        self._recorded: dict[tuple[Any, ...], list[Loader]] = {}
+        self._roles = Roles()
         self._open: list[Pass] = []
         self._updating: list[Pass] = []
-        self._timed, self._given = Counter[Any](), Counter[str]()
-        self._said: set[Any] = set()
-        self._optimizer: Callable[[], object] = lambda: None
-        self._optimizers = self._slots = self._dispatched_steps = 0
+        self._latest: Loader | None = None  # the one that gave the last batch
+        self._given = Counter[str]()  # the training batches of each line
+        self._failed: set[tuple[Any, ...]] = set()
+        self._optimizers = weakref.WeakKeyDictionary[Any, int]()
+        self._numbers, self._dispatched_steps = itertools.count(), 0
         self._has_stopped = self._has_ended = False
 
     @functools.cached_property
@@ -124,6 +124,10 @@ class Session:
         return journal
 
     @functools.cached_property
+    def _register(self) -> Register:
+        return Register(self.journal, self._options["start"])
+
+    @functools.cached_property
     def _checking(self) -> Checking:
         return Checking(self.journal)
 
@@ -131,16 +135,11 @@ class Session:
 
     @_safely
     def made(self, loader: DataLoader, frame: FrameType | None) -> None:
-        source = attributes(_describe.rebuilt_from(loader, frame))
-        place = source.get(_MADE_AT) or _describe.made_at(frame, self._options["start"])
-        vars(loader).update({_MADE_AT: place, _DISPATCHED: _describe.is_for_dispatcher(frame)})
-        self._say_once("made", made_at=place)
+        self._register.made(loader, frame)
 
     @_safely
     def measured(self, loader: DataLoader, length: int) -> None:
-        if id(loader) not in self._lengths:
-            weakref.finalize(loader, self._lengths.pop, id(loader), None)
-        self._lengths[id(loader)] = length
+        self._register.measured(loader, length)
 
     def make_iterator(self, loader: DataLoader, make: Callable[[DataLoader], Any]) -> Any:
         hook, tap = self._hook(loader), _Tap(self)
@@ -163,7 +162,7 @@ class Session:
         stamper = Stamper(
             batched=loader.batch_sampler is not None,
             iterable=isinstance(loader.dataset, IterableDataset),
-            profile=self._budget.timed > 0,
+            profile=self._register.budget.timed > 0,
         )
         return ClueHook(stamper, follows_draws=_describe.rank_of(loader)[1] > 1)
 
@@ -182,66 +181,15 @@ class Session:
     @_safely
     def _begin(self, original: DataLoader, iterator: Any, began: float) -> None:
         if (tap := attributes(iterator).get(_TAP)) is None:
-            place = attributes(original).get(_MADE_AT, "an unknown line")
-            text = f"The loader at {place} was not followed: it makes an iterator of its own."
-            self._say_once("note", text=text)
+            reason = "was not followed: it makes an iterator of its own."
+            self.journal.write_once("note", text=f"The loader at {made_at(original)} {reason}")
             return
-        if (loader := self._loader(original)) is None:
-            return
-        is_detailed = loader.slot is not None and loader.tally.passes < _PASSES_A_LOADER
-        slot = self._new_slot() if is_detailed else None
-        tap.open = loader.current = one = Pass(loader, self.journal, self._budget, slot, began)
-        one.iterator = weakref.ref(iterator)
-        one.timed_left = 0 if loader.slot is None else _TIMED_A_KIND - self._timed[loader.key]
-        if slot is not None:
-            self.journal.write("pass", loader=loader.slot, slot=slot)
-        one.save()
-        self._open.append(one)
-        if self._options["check"]:
-            self._checking.began(loader, original)
-
-    def _loader(self, original: DataLoader) -> Loader | None:
-        if (known := self._loaders.get(id(original))) is not None:
-            return known
-        place = attributes(original).get(_MADE_AT) or "an unknown line"
-        kind = type(original.dataset).__name__, _describe.length_of(original.dataset)
-        loader = Loader(place, kind, weakref.ref(original))
-        loader.rank, loader.ranks = _describe.rank_of(original)
-        intent = _describe.intent_of(original)
-        loader.shuffles = intent["shuffles"]
-        loader.is_dispatched = intent["dispatched"] = attributes(original).get(_DISPATCHED, False)
-        if len(self._recorded.get(loader.key, ())) < _LOADERS_A_KIND:
-            loader.slot = self._new_slot(keep_free=SLOTS // 10)
-        if loader.slot is not None:
-            base, loader.subset = _describe.under_subsets(original.dataset)
-            self._recorded.setdefault(loader.key, []).append(loader)
-            if loader.ranks > 1 and loader.subset is not None:
-                self.journal.add_rows(loader.slot, loader.subset)
-            self.journal.write(
-                "loader",
-                slot=loader.slot,
-                made_at=place,
-                dataset=kind[0],
-                length=kind[1],
-                rank=loader.rank,
-                ranks=loader.ranks,
-                settings=_describe.settings_of(original),
-                intent=intent,
-                data=_describe.digest_of(base) if loader.ranks > 1 else 0,
-                cpus=usable_cpus(),
-            )
-        elif loader.key not in self._recorded:
-            self._say_once("note", text=f"Too many loaders: some at {place} were not followed.")
-            return None
-        self._loaders[id(original)] = loader
-        weakref.finalize(original, self._loaders.pop, id(original), None)
-        return loader
-
-    def _new_slot(self, keep_free: int = 0) -> int | None:
-        if self._slots >= SLOTS - keep_free:
-            return None
-        self._slots += 1
-        return self._slots - 1
+        tap.open = one = self._register.begin(original, began)
+        if one is not None:
+            one.iterator = weakref.ref(iterator)
+            self._open.append(one)
+            if self._options["check"]:
+                self._checking.began(one.loader, original)
 
     # What the loop does in a pass
 
@@ -249,12 +197,12 @@ class Session:
     def asked(self, one: Pass) -> None:
         loader = one.loader
         one.ask()
-        one.planned = self._lengths.get(id(loader.original()))
+        one.planned = self._register.length_of(loader)
         one.without_grad = not torch.is_grad_enabled()
         # The model is in the mode of this loop only from its first step on.
         loader.evaluated |= one.without_grad or (mode.evaluates and one.tally.batches > 0)
         if not loader.training and loader.slot is not None and loader.evaluated:
-            self._say_once("evaluated", loader=loader.slot)
+            self.journal.write_once("evaluated", loader=loader.slot)
         held_back = loader.reads_ahead and one.tally.batches > 0
         can_stop = loader.training and not loader.is_dispatched and _is_main_thread()
         if can_stop and self._has_enough(self._given[loader.made_at] - held_back):
@@ -269,6 +217,7 @@ class Session:
             one.loader.spotter.first(batch)
         self._given[one.loader.made_at] += one.loader.training
         self._roles.delivered(one)
+        self._latest = one.loader
         one.deliver(stamped.stamp, clues)
 
     @_safely
@@ -286,8 +235,8 @@ class Session:
     def failed(self, one: Pass, error: Exception) -> None:
         one.tally.is_waiting = 0
         one.save()
-        if one.loader.slot is not None and ("error", one.loader.key) not in self._said:
-            self._said.add(("error", one.loader.key))
+        if one.loader.slot is not None and one.loader.key not in self._failed:
+            self._failed.add(one.loader.key)
             text = f"At batch {one.tally.batches} of your loop, it raised {explain(error)}."
             self.journal.write("error", loader=one.loader.slot, text=text)
             self._check(lambda each: each is one.loader, False)
@@ -308,19 +257,18 @@ class Session:
             self._dispatched_steps += 1
         for one in replayed:
             one.count(updates=1)
-            self._say_once("cycled", loader=one.loader.slot)
+            self.journal.write_once("cycled", loader=one.loader.slot)
         self._trained_on(sources)
 
     @_safely
     def stepped(self, optimizer: object) -> None:
         self._trained_on(self._roles.stepped())
+        number = self._optimizers.setdefault(optimizer, next(self._numbers))
         for one in self._updating:
             one.last_update = perf_counter()
-            if one.slot is not None and ("optimizer", one.slot) not in self._said:
-                self._said.add(("optimizer", one.slot))
-                self._optimizers += self._optimizer() is not optimizer
-                self._optimizer = weakref.ref(optimizer)
-                self.journal.write("optimizer", of=one.slot, number=self._optimizers)
+            if one.slot is not None and not one.has_stepped:
+                self.journal.write("optimizer", of=one.slot, number=number)
+            one.has_stepped = True
 
     def _trained_on(self, sources: list[Pass]) -> None:
         for one in sources:
@@ -342,16 +290,17 @@ class Session:
 
     @_safely
     def gathered(self) -> None:
-        self._say_once("gathers")
+        if self._latest is not None and self._latest.slot is not None:
+            self.journal.write_once("gathers", loader=self._latest.slot)
 
     @_safely
     def cannot_follow(self, frame: FrameType | None, reason: str) -> None:
         place = _describe.made_at(frame, self._options["start"])
-        self._say_once("note", text=f"The loader at {place} was not followed: {reason}.")
+        self.journal.write_once("note", text=f"The loader at {place} was not followed: {reason}.")
 
     @_safely
     def stop_if_others_have(self) -> None:
-        if self._options["batches"] and (self._folder / STOPPED).exists() and _is_main_thread():
+        if self._options["batches"] and (self._folder / _STOPPED).exists() and _is_main_thread():
             self._stop()
 
     @_safely
@@ -382,34 +331,20 @@ class Session:
 
     def _close(self, one: Pass) -> None:
         self._open.remove(one)
-        one.close()
-        loader = one.loader
-        if loader.slot is not None:
-            self._timed[loader.key] = _TIMED_A_KIND - one.timed_left
-        else:  # It is counted with the last of its kind that was recorded.
-            alike = self._recorded[loader.key]
-            last = next((x for x in reversed(alike) if x.training == loader.training), alike[-1])
-            last.tally.add(one.tally)
-            self.journal.count(last.slot or 0, last.tally)
+        self._register.close(one)
 
     def _has_enough(self, batches: int) -> bool:
         return bool(self._options["batches"]) and batches >= self._options["batches"]
 
     def _stop(self) -> None:
         self._has_stopped = True
-        self._say_once("stopped")
-        (self._folder / STOPPED).touch()
+        self.journal.write_once("stopped")
+        (self._folder / _STOPPED).touch()
         for one in list(self._open):
             one.tally.is_waiting = 0
             self._close(one)
         self._check(lambda _: True, False)
         raise SystemExit(0)
-
-    def _say_once(self, event: str, **values: Any) -> None:
-        key = (event, *values.values())
-        if key not in self._said and len(self._said) < SLOTS + _MOST_LINES * 10:
-            self._said.add(key)
-            self.journal.write(event, **values)
 
 
 def _is_main_thread() -> bool:

@@ -51,10 +51,14 @@ def judge(order: sampler.Order, settings: Settings) -> Verdicts:
 
 def judge_loop(order: sampler.Order, settings: Settings) -> Verdict:
     """Did the real loop get a new order in each epoch, from a loader that is meant to shuffle?"""
-    if settings.run and any(epoch._cycled for epoch in settings.run.epochs):
+    if _is_cycled(settings):
         return replayed()
     owner = "dataset" if settings.iterable else "sampler"
     return _not_watched(owner, settings) or _judge_watched(order, owner, settings)
+
+
+def _is_cycled(settings: Settings) -> bool:
+    return settings.run is not None and any(epoch._cycled for epoch in settings.run.epochs)
 
 
 def replayed() -> Verdict:
@@ -131,7 +135,9 @@ def judge_stream(seen: list[list[Digests]], settings: Settings) -> Verdicts:
     moved = [
         p for p in steady if now[p] == again[p] and first[p] != second[p] and len({*now[p]}) > 1
     ]
-    if moved and (verdict := _not_watched("dataset", settings)):
+    if moved and _is_cycled(settings):
+        yield replayed()
+    elif moved and (verdict := _not_watched("dataset", settings)):
         yield verdict
     elif moved and all(now[path] == first[path] for path in moved):
         message = (

@@ -190,8 +190,10 @@ def _without_copies(sharing: Sharing) -> list[Share]:
             return False
         if one.subset is None and sharing.covers:  # Each shuffles the whole dataset.
             return True
-        own = [s.rows if s.subset is None or not sharing.covers else s.subset for s in (one, other)]
-        return len(np.intersect1d(*own)) >= _NEARLY_ALL * len(np.unique(own[0])) > 0
+        ours, theirs = (
+            s.subset if s.subset is not None and sharing.covers else s.rows for s in (one, other)
+        )
+        return len(np.intersect1d(ours, theirs)) >= _NEARLY_ALL * len(np.unique(ours)) > 0
 
     different: list[Share] = []
     for share in sharing.shares:

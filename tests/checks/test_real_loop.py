@@ -1,0 +1,54 @@
+"""What the check says of a watched loop and inside a process group, and the judge of ranks."""
+
+import itertools
+
+import numpy as np
+import pytest
+from torch import distributed
+
+from loaderlab import check, watch
+from loaderlab.checks._rules.ranks import Share, Sharing, judge
+from loaderlab.checks._settings import Settings
+from tests.checks.helpers import AMPLE, Rows, case, load, needs_fork
+
+
+@case("same-order", says="itertools.cycle")
+def test_cycle_replays_a_shuffled_loader():
+    watched = watch(load(Rows(), shuffle=True))
+    list(itertools.islice(itertools.cycle(watched), 10))
+    return watched
+
+
+@case()
+def test_cycle_over_a_fixed_order():
+    watched = watch(load(Rows()))
+    list(itertools.islice(itertools.cycle(watched), 10))
+    return watched
+
+
+@needs_fork
+def test_a_check_in_a_process_group_says_that_it_did_not_compare_the_ranks(monkeypatch):
+    assert "rank" not in str(check(load(Rows()), seconds=AMPLE))
+    monkeypatch.setattr(distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(distributed, "get_world_size", lambda *_: 2)
+    (line,) = check(load(Rows()), seconds=AMPLE).skipped
+    assert line.startswith("rank-overlap") and "does not compare the ranks" in line
+
+
+@pytest.mark.parametrize(
+    ("rows", "world", "finished", "expected"),
+    [
+        # two groups for tensor parallelism, each with one half of the data
+        ([range(8), range(8), range(8, 16), range(8, 16)], 4, True, {"rank-overlap": "advice"}),
+        # every process was given rank=0
+        ([range(8), range(8)], 2, True, {"rank-overlap": "advice", "missing-samples": "finding"}),
+        ([range(4), range(8, 12)], 2, False, {}),  # stopped early
+        ([range(4), range(4, 8)], 4, True, {}),  # the other two ranks are on another machine
+    ],
+)
+def test_ranks_that_two_processes_cannot_show(rows, world, finished, expected):
+    shares = [
+        Share(rank, len(own), finished, np.array(own), length=16) for rank, own in enumerate(rows)
+    ]
+    verdicts = judge(Sharing(shares, world, divisions=1, covers=True), Settings(batch_size=1))
+    assert {each.codes: each.state for each in verdicts if each.fix} == expected
