@@ -90,14 +90,18 @@ def test_a_short_index_is_never_taken_for_another_encoding(names):
         ("aц1\ncef\n", "cp1251"),
         ("ジ1一\n", "shift_jis"),
         ("页面一\n页面二\n", "gbk"),
-        ("a\n", "utf-16-le"),
-        (TEXT, "utf-16-be"),
     ],
     ids=ascii,
 )
-def test_legacy_encodings_and_utf_16_without_its_mark_are_refused(text, encoding):
+def test_legacy_encodings_are_refused(text, encoding):
     with pytest.raises(ValueError, match="save it as UTF-8"):
         parse_index(text.encode(encoding), "index.txt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", [TEXT, TEXT.strip(), TEXT.replace("\n", "\r\n"), "a\n"], ids=ascii)
+def test_utf_16_needs_no_byte_order_mark(text, encoding):
+    assert parse_index(text.encode(encoding), "") == parse_index(text.encode(), "")
 
 
 def test_index_may_be_reordered_shortened_and_respelled(data):

@@ -17,9 +17,10 @@ _MARK = "loaderlab/format 2"
 _ANY_MARK = re.compile(r"loaderlab/format \d+")
 _SEPARATOR = re.compile(r"\s/\s")
 
-# The library tries UTF-16 and UTF-32 only if there is a byte-order mark. Do not add "utf_16_le"
-# or "utf_16_be": it then takes some short lists in UTF-8, or in a legacy encoding, for UTF-16.
-_ENCODINGS = ["utf_8", "utf_16", "utf_32"]
+_MARKED = ["utf_16", "utf_32"]  # The library tries these only after a byte-order mark.
+# Allowed only for a file with a zero byte, which no name in UTF-8 has. Otherwise the library takes
+# some short lists in UTF-8, or in a legacy encoding, for these.
+_UNMARKED = ["utf_16_le", "utf_16_be"]
 
 
 def format_line(name: str, fields: Fields, *, with_fields: bool) -> bytes:
@@ -37,8 +38,9 @@ def format_index(items: Mapping[str, Fields]) -> Iterator[bytes]:
 
 
 def _decode(raw: bytes) -> str | None:
+    allowed = [*_MARKED, *(_UNMARKED if b"\0" in raw else ["utf_8"])]
     # No threshold, because a list of names need not look like text in any language.
-    match = charset_normalizer.from_bytes(raw, threshold=math.inf, cp_isolation=_ENCODINGS).best()
+    match = charset_normalizer.from_bytes(raw, threshold=math.inf, cp_isolation=allowed).best()
     return None if match is None else str(match)
 
 
@@ -64,8 +66,8 @@ def _text(raw: bytes, path: str) -> str:
         readable = re.split("[\0\ufffd]", text or raw.decode("utf-8", "replace"), maxsplit=1)[0]
         number = readable.count("\n") + 1
         raise ValueError(
-            f"{path}, line {number}: this is not UTF-8 text, and not UTF-16 or UTF-32 with a "
-            "byte-order mark. The file is damaged, or has another encoding: save it as UTF-8."
+            f"{path}, line {number}: this is not UTF-8 text, and not UTF-16 or UTF-32. The file "
+            "is damaged, or has another encoding: save it as UTF-8."
         )
     return text
 
