@@ -67,7 +67,7 @@ class Pass:
     """Writes what happens between ``iter(loader)`` and the last step."""
 
     def __init__(
-        self, loader: Loader, journal: Journal, budget: Budget, slot: int | None, began: float
+        self, loader: Loader, journal: Journal, budget: Budget, slot: int | None, start_up: float
     ) -> None:
         self.loader, self.slot, self.tally = loader, slot, Tally(passes=1)
         self.iterator: weakref.ref[Any] | None = None
@@ -78,11 +78,14 @@ class Pass:
         self._journal, self._budget, self._total = journal, budget, loader.tally
         self._keys_left, self._items_left = _FIRST_KEYS, _MOST_ITEMS
         self._writes_rows = slot is not None and loader.ranks > 1 and loader.compared_passes < 2
-        self._asked: float | None = began
-        self._began, self._received = began, None  # type: float | None, float | None
+        self._start_up = start_up  # how long iter(loader) took. The first request may come later.
+        self._began: float | None = None  # of this stretch of timed batches
+        self._asked: float | None = None
+        self._received: float | None = None
         self._in_step: tuple[Stamp, float] | None = None
         self._stale_before = 0.0
         self._total.passes += 1
+        self.count(waiting=start_up)
 
     def ask(self) -> None:
         """The loop asks for a batch, so its step has ended."""
@@ -116,7 +119,7 @@ class Pass:
         if received is not None and step is not None:
             self.timed_left -= 1
             self._budget.timed -= 1
-            self._began = self._began or step[1]
+            self._began = self._began or step[1] - self._start_up
             batch = to_batch(step[0], 0, step[1], received, max(now, received), _ZERO)
             values = {**vars(batch), "indices": None if batch.indices is None else []}
             self._journal.write(
@@ -139,7 +142,7 @@ class Pass:
 
     def pause(self, start: float, end: float) -> None:
         """Leave a check out of the times, and the batches that workers made meanwhile."""
-        self._in_step, self._began, self._stale_before = None, None, end
+        self._in_step, self._began, self._stale_before, self._start_up = None, None, end, 0.0
         self._asked = self._asked and self._asked + end - start
         self._received = self._received and self._received + end - start
 

@@ -48,13 +48,13 @@ class Register:
     def length_of(self, loader: Loader) -> int | None:
         return self._lengths.get(id(loader.original()))
 
-    def begin(self, original: DataLoader, began: float) -> Pass | None:
+    def begin(self, original: DataLoader, start_up: float) -> Pass | None:
         loader = self._loaders.get(id(original)) or self._add(original)
         if loader is None:
             return None
         is_detailed = loader.slot is not None and loader.tally.passes < _PASSES_A_LOADER
         slot = self._new_slot() if is_detailed else None
-        loader.current = one = Pass(loader, self._journal, self.budget, slot, began)
+        loader.current = one = Pass(loader, self._journal, self.budget, slot, start_up)
         one.timed_left = 0 if loader.slot is None else _TIMED_A_KIND - self._timed[loader.key]
         if slot is not None:
             self._journal.write("pass", loader=loader.slot, slot=slot)

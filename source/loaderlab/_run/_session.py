@@ -154,7 +154,7 @@ class Session:
         self._before_pass(loader)
         began = perf_counter()
         iterator = start(loader)
-        self._begin(loader, iterator, began)
+        self._begin(loader, iterator, perf_counter() - began)
         return iterator
 
     @_safely
@@ -179,12 +179,12 @@ class Session:
             self.stop_if_others_have()
 
     @_safely
-    def _begin(self, original: DataLoader, iterator: Any, began: float) -> None:
+    def _begin(self, original: DataLoader, iterator: Any, start_up: float) -> None:
         if (tap := attributes(iterator).get(_TAP)) is None:
             reason = "was not followed: it makes an iterator of its own."
             self.journal.write_once("note", text=f"The loader at {made_at(original)} {reason}")
             return
-        tap.open = one = self._register.begin(original, began)
+        tap.open = one = self._register.begin(original, start_up)
         if one is not None:
             one.iterator = weakref.ref(iterator)
             self._open.append(one)

@@ -19,6 +19,7 @@ def __iter__(self):  # a new iterator for each epoch; a generator is used up onc
 _EVERY_ROW_ONCE = """\
 from loaderlab.samplers import DistributedEvalSampler
 
+# Lightning needs Trainer(use_distributed_sampler=False), and then your own training sampler.
 DataLoader(..., sampler=DistributedEvalSampler(dataset))"""
 _DIVIDE_ONCE = """\
 # accelerate's prepare() divides the batches among the ranks, so give it no distributed sampler:
