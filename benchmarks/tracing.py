@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from loaderlab import watch
 from loaderlab.toy import ToyDataset
+from loaderlab.tracing._profiler import _sampler
 
 SAMPLES, REPEATS = 256, 15
 
@@ -25,6 +26,7 @@ class Busy(ToyDataset):
 def epoch(loader, prepare):
     for _ in prepare(loader):
         pass
+    _sampler.end_thread()  # It would stay for a moment, and slow the plain run that follows.
 
 
 WAYS = {

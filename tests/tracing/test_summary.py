@@ -1,5 +1,7 @@
 """The arithmetic of a summary, on records with known times."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -79,3 +81,8 @@ def test_the_wait_of_a_wrapper_that_reads_ahead_is_the_making_of_the_next_batch(
     first, second = batch(worker, 0, 4, 4, 0, 8, 9), batch(worker, 4, 8, 8, 9, 9, 10)
     costs = Run([first, second], [Epoch(0, 10, True)]).summary().costs
     assert {name: seconds for name, seconds in costs.items() if seconds} == {"fetch": 8, "step": 2}
+
+
+def test_the_wait_for_a_last_batch_that_had_already_arrived_is_the_workers_stopping():
+    last = replace(batch(0, 0, 1, 1, 2, 9, 10), arrived=1.5)
+    assert Run([last], [Epoch(0, 10, True)]).summary().costs["start-up"] == 9

@@ -44,6 +44,10 @@ def split_time(run: "Run") -> dict[str, float]:
             costs["other"] += before + after
             continue
 
+        # Such a wrapper hands over the last batch only when the workers have stopped.
+        if not successor and batch.arrived is not None and batch.arrived <= batch.wait_start:
+            costs["start-up"] += after
+            after = 0.0
         # A worker that is busy in Python starves the thread that sends its last batch. If the
         # loop must then wait for the next batch anyway, a quicker trip would have saved nothing.
         if following and following.collate_end > following.wait_start:

@@ -15,7 +15,7 @@ import os
 import random
 import sys
 import threading
-from time import perf_counter
+from time import perf_counter, thread_time
 from types import FrameType
 
 from loaderlab.tracing._hotspots import Place, locate
@@ -24,7 +24,10 @@ from loaderlab.tracing._hotspots import Place, locate
 Samples = dict[tuple[str, Place], float]
 
 #: The mean seconds between samples. It grows, since a long run has enough samples anyway.
-_FIRST_INTERVAL, _LAST_INTERVAL, _GROWTH = 0.005, 0.02, 1.004
+_FIRST_INTERVAL, _LAST_INTERVAL, _GROWTH = 0.004, 0.02, 1.004
+#: The share of a CPU that sampling may use. Waiting for the GIL uses CPU time too, which adds up
+#: if the dataset makes long calls that hold it. The samples are then further apart.
+_BUDGET, _LONGEST_INTERVAL = 0.03, 0.2
 #: The sampling thread needs the GIL. By default it would wait 5 ms for it, or until the loading
 #: thread gives it up, so nearly every sample would land on a call that releases the GIL. With
 #: much less than this, the loading thread takes the GIL back before its stack has been read.
@@ -112,12 +115,16 @@ class _Sampler:
     def _run(self, ending: threading.Event) -> None:
         generator = random.Random()  # its own, so that the script's random numbers stay the same
         _ask_for_exact_timers()
+        cpu, cost = thread_time(), 0.0  # `cost` is a moving average of one sample's CPU time
         while True:
+            interval = max(self._interval, min(cost / _BUDGET, _LONGEST_INTERVAL))
             # Random delays, so that the samples do not keep step with a repeating pattern.
-            delay = self._interval * generator.uniform(0.25, 1.75)
+            delay = interval * generator.uniform(0.25, 1.75)
             due = perf_counter() + delay
             if ending.wait(delay):
                 return
+            before, cpu = cpu, thread_time()
+            cost += 0.2 * (cpu - before - cost)
             if self._profiles:
                 self._sample(delay, due)
                 self._interval = min(self._interval * _GROWTH, _LAST_INTERVAL)

@@ -103,6 +103,7 @@ class Stamper:
         worker, pid = None if info is None else info.id, os.getpid()
         batched, iterable, is_profiled = self.batched, self.iterable, self.profile
         meter, collate_start, streamed, profile = Meter(self.cpus), 0.0, 1, None
+        making = making_cpu = 0.0  # since the meter's last reading
 
         def timed_collate(samples: Any) -> Any:
             nonlocal collate_start, streamed
@@ -114,7 +115,7 @@ class Stamper:
             return collate_fn(samples)
 
         def stamped_fetch(request: Any) -> Any:
-            nonlocal profile
+            nonlocal profile, making, making_cpu
             indices, counted = (None, batched) if iterable else _as_indices(request, batched)
             profile = Profile() if is_profiled else None
             try:
@@ -124,19 +125,25 @@ class Stamper:
             finally:
                 samples = None if profile is None else profile.stop()
             size = streamed if indices is None else len(indices)
-            usage = meter.add(batch, start, end, cpu)
+            making, making_cpu, usage = making + end - start, making_cpu + cpu, None
+            if end >= meter.due:
+                usage = meter.read(batch, making, making_cpu)
+                making = making_cpu = 0.0
             made = indices, worker, pid, size, start, collate_start, end
-            return batch, Stamped(Stamp._make((*made, None, None, counted, usage, samples)))
+            # Stamp(...) would be one more call of a Python function for every batch.
+            stamp = tuple.__new__(Stamp, (*made, None, None, counted, usage, samples))
+            return batch, Stamped(stamp)
 
         return stamped_fetch, timed_collate
 
 
 def _as_indices(request: Any, batched: bool) -> tuple[Sequence[Any], bool]:
     """The keys in a request, and whether each is known to stand for one sample."""
-    if hasattr(request, "tolist"):  # a tensor or an array
-        request = request.tolist()
-    # Without automatic batching a request is one key, unless the sampler itself yields lists.
-    is_many = isinstance(request, (list, range)) or (batched and hasattr(request, "__len__"))
+    if not (is_many := type(request) is list):
+        if hasattr(request, "tolist"):  # a tensor or an array
+            request = request.tolist()
+        # Without automatic batching a request is one key, unless the sampler itself yields lists.
+        is_many = isinstance(request, (list, range)) or (batched and hasattr(request, "__len__"))
     keys = request if is_many else [request]
     try:
         return array("q", keys), is_many  # a fifth of a list's memory, which a long watch feels

@@ -48,28 +48,22 @@ class Usage(TypedDict):
 
 
 class Meter:
-    """Adds up the time of each batch, and returns a ``Usage`` for some of them."""
+    """Reads a process's counters. Call ``read`` after a batch that ends at ``due`` or later."""
 
     def __init__(self, cpus: float) -> None:
         info = get_worker_info()
         self._cpus, self._workers = cpus, 0 if info is None else info.num_workers
         self._pool = _PoolWatch()
-        self._due = 0.0  # The first batch gets a reading, so that the shortest run has one.
+        self.due = 0.0  # The first batch gets a reading, so that the shortest run has one.
         self._start_again()
 
     def _start_again(self) -> None:
         self._thread = threading.get_ident()
-        self._making = self._making_cpu = 0.0
         self._before = perf_counter(), thread_time(), process_time(), seconds_queued()
 
-    def add(self, batch: object, start: float, end: float, cpu: float) -> Usage | None:
-        self._making += end - start
-        self._making_cpu += cpu
-        if end < self._due:
-            return None
-        self._due = end + _SECONDS_BETWEEN_READINGS
-        thread, making, making_cpu = self._thread, self._making, self._making_cpu
-        before = self._before
+    def read(self, batch: object, making: float, making_cpu: float) -> Usage | None:
+        self.due = perf_counter() + _SECONDS_BETWEEN_READINGS
+        thread, before = self._thread, self._before
         self._start_again()
         if thread != self._thread:  # The loop moved to another thread, which has other counters.
             return None

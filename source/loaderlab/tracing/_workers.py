@@ -69,9 +69,10 @@ def measure_load(run: "Run") -> Load | None:
     off_cpu = max(total("making") - total("making_cpu") - queued, 0.0)
     pools = [each["pool_threads"] for each in readings if each["pool_threads"] is not None]
     threads = 1 + median_low(pools) if pools else None
-    # The loading thread also waits while a Python thread has the GIL. But a native pool spins
-    # when it has nothing to do, so its CPU time does not explain a wait.
-    helped = 0.0 if (threads or 1) > 1 else min(helpers * total("making") / seconds, off_cpu)
+    # A dataset that hands its work to Python threads waits for them, which is work on a CPU. But
+    # a native pool spins when it has nothing to do, so its CPU time does not explain a wait.
+    hands_over = helpers > total("making_cpu") and (threads or 1) == 1
+    helped = min(helpers * total("making") / seconds, off_cpu) if hands_over else 0.0
     return Load(
         workers=workers,
         cpus=run._cpus or readings[-1]["cpus"],
@@ -184,7 +185,9 @@ def _fit(run: "Run", load: Load) -> _Model:
         # Many Python objects cost more than the estimate, which then shows on both sides.
         transfer = max(transfer, min(load.besides * making, loop_cpu - step))
         transfer = min(transfer, waited)  # It cannot cost the loop more than the loop waited.
-        start = split_time(run)["start-up"] / len(run.epochs) / max(load.workers / load.cpus, 1)
+        slowdown = (1 - load.waiting) / (load.working or math.inf)  # by waiting for a CPU
+        start = split_time(run)["start-up"] / len(run.epochs)
+        start /= max(load.workers / load.cpus, slowdown, 1)
     else:
         start = _START_BY_FORK if readings[-1]["forks"] else _START_BY_SPAWN
 
@@ -254,7 +257,7 @@ def _why_no_more(model: _Model, best: int, current: int) -> str:
     elif _WORTH_A_CHANGE * endless.seconds(2 * best + 2) >= endless.seconds(best):
         reason = f"the work already fills the {name_cpus(model.cpus)} that the loader may use"
     elif best < _most(model.cpus):
-        reason = "an epoch is too short to gain from starting them"
+        reason = "an epoch is too short to pay for starting them (see persistent_workers)"
     else:
         return "Loading still waits, but the workers are already many. Try to make it wait less."
     if best < current:
