@@ -5,6 +5,8 @@ import os
 from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from loaderlab import trace
@@ -57,6 +59,29 @@ def test_the_count_has_a_limit_and_a_stream_gets_a_warning():
     stream = replace(run, batches=[replace(batch, indices=None) for batch in run.batches])
     assert "must split its data" in suggest(stream)[1]
     assert "wait less" in suggest(made_up_run(cpu=0.0001, waiting=1.0, cpus=2, workers=16))[1]
+
+
+seconds = st.sampled_from([0.0, 1e-6, 1e-3, 0.1, 30.0])
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(
+    cpu=seconds,
+    waiting=seconds,
+    step=seconds,
+    queued=st.none() | seconds,
+    workers=st.sampled_from([0, 1, 3, 100]),
+    cpus=st.sampled_from([0.25, 1, 2.5, 128]),
+    pool=st.sampled_from([0, 7]),
+    finished=st.booleans(),
+)
+def test_any_run_gets_a_bounded_count_and_a_sentence(**options):
+    count, why = suggest(made_up_run(**options))
+    assert why.endswith(".")
+    if options["cpu"] or options["waiting"] or options["queued"]:
+        assert 0 <= count <= max(options["workers"], 64, options["cpus"])
+    else:
+        assert count is None
 
 
 def test_a_ranks_share_of_the_cpus_counts():

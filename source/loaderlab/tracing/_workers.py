@@ -92,18 +92,17 @@ def suggest(run: "Run") -> tuple[int | None, str]:
     load = measure_load(run)
     if load is None:
         return None, "The run has no batch whose CPU time was measured."
-    model, current = _fit(run, load), load.workers
+    model, current, cpus = _fit(run, load), load.workers, name_cpus(load.cpus)
     if not load.knows_queue and load.cpus_used >= FULL * load.cpus:
         # What looks like waiting for storage may be waiting for a CPU.
-        cpus = name_cpus(load.cpus)
         return current, f"More workers will not help, because they already fill the {cpus}."
-    if (load.threads or 1) > 1 and busy_workers(run, load) * (
-        load.threads or 1
-    ) >= FULL * load.cpus:
-        cpus = name_cpus(load.cpus)
-        return current, f"More workers will not help, because their thread pools fill the {cpus}."
+    threads = load.threads or 1
+    if threads > 1 and busy_workers(run, load) * threads >= FULL * load.cpus:
+        why = f"More workers will not help, because their thread pools fill the {cpus}."
+        return current, f"{why} Limit each worker to one thread, and measure again."
     seconds = [model.seconds(count) for count in range(max(_most(load.cpus), current) + 1)]
-    best = next(n for n, each in enumerate(seconds) if each <= _WORTH_A_WORKER * min(seconds))
+    good_enough = _WORTH_A_WORKER * min(seconds)
+    best = next(count for count, each in enumerate(seconds) if each <= good_enough)
     if best > current and seconds[current] < _WORTH_A_CHANGE * seconds[best]:
         best = current
     if best <= current:
@@ -113,7 +112,7 @@ def suggest(run: "Run") -> tuple[int | None, str]:
         why = f"Loading waits {share:.0%} of its time (for storage, for example)"
         why += ", so more workers help if the storage can serve them all."
     else:
-        why = f"The loop waits for work on the CPU, and the loader may use {name_cpus(load.cpus)}."
+        why = f"The loop waits for work on the CPU, and the loader may use {cpus}."
     if all(batch.indices is None for batch in run.batches):
         why += " An iterable dataset must split its data between the workers, or they repeat it."
     return best, why
