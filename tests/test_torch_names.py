@@ -9,6 +9,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 
 import pytest
+import torch
 import torch.utils.data as data
 
 import loaderlab
@@ -24,6 +25,8 @@ def test_the_private_torch_names_are_where_we_expect():
     )
     assert iterator._dataset_fetcher.collate_fn is loader.collate_fn
     assert list(inspect.signature(data._DatasetKind.create_fetcher).parameters)[1] == "dataset"
+    assert loader._index_sampler is loader.batch_sampler
+    assert callable(torch.distributed.distributed_c10d._new_process_group_helper)
     assert callable(data.dataloader._MultiProcessingDataLoaderIter._shutdown_workers)
 
 

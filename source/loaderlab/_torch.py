@@ -37,7 +37,7 @@ ITERATOR_FACTORY = "_get_iterator"
 
 
 def around_next(iterator: Any, around: Callable[[Callable[[], Any]], Any]) -> None:
-    """Make a hooked iterator get each batch as ``around(get)``, where ``get()`` is the usual way."""
+    """Make a hooked iterator get each batch as ``around(get)``, in place of ``get()``."""
     get = vars(iterator)["_next_data"]
     vars(iterator)["_next_data"] = lambda: around(get)
 

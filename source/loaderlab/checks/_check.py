@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import distributed
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from loaderlab._torch import copy_loader, kept_iterators, refuse_collectives
-from loaderlab._wrappers import is_loader, layers
+from loaderlab._wrappers import is_a, is_loader, layers
 from loaderlab.checks import _frameworks, _runner
 from loaderlab.checks._report import Report
 from loaderlab.checks._sandbox import launch, pickling
@@ -57,7 +57,9 @@ def examine(
     plain, run = _idle_copy(loader)
     gaps = [*_frameworks.gaps_of(wrappers), *_frameworks.simplify(plain, training)]
     if against is not None:
-        against = _idle_copy(against if is_loader(against) else DataLoader(against))[0]
+        is_dataset = isinstance(against, Dataset) and not is_a(against, "webdataset.WebLoader")
+        against = DataLoader(against) if is_dataset or not is_loader(against) else against
+        against = _idle_copy(against)[0]
         _frameworks.simplify(against, training=True)
     # allow_none, because asking without it would fix the default for the rest of the program.
     method = (plain.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)

@@ -27,9 +27,13 @@ class CycleSpotter:
     def at_end(self, iterator: object) -> bool:
         """While ``iterator`` raises ``StopIteration``: is a cycle consuming it?"""
         frames = _generator_frames()
-        may_be_kept = self._first is None or self._first() is not None
-        # A generator may pass on a copy of each batch, as accelerate's does for a GPU.
-        if not (may_be_kept or (frames and not self._scans)) or self._scans >= _MOST_SCANS:
+        if self._first is not None and self._first() is not None:
+            most = _MOST_SCANS
+        else:
+            # Plain values cannot be followed, and a generator may pass on a copy of each batch,
+            # as accelerate's does for a GPU.
+            most = 1 if self._first is None or frames else 0
+        if self._scans >= most:
             return False
         cycles = [each for each in gc.get_objects() if type(each) is itertools.cycle]
         found = any(_reads(cycle, iterator, frames, _DEPTH) for cycle in cycles)

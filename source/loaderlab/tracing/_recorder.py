@@ -14,7 +14,12 @@ from loaderlab.tracing._pairing import Pairing
 from loaderlab.tracing._records import Epoch, Run
 from loaderlab.tracing._stamps import Stamp, Stamped, Stamper, to_batch
 
-_passes: "weakref.WeakSet[Pass]" = weakref.WeakSet()  # of all watched loaders
+_passes: "weakref.WeakValueDictionary[int, Pass]" = weakref.WeakValueDictionary()
+
+
+def _live_passes() -> list["Pass"]:
+    """Those of all watched loaders. Another thread may begin one meanwhile."""
+    return [each for reference in _passes.valuerefs() if (each := reference()) is not None]
 
 
 @dataclass(slots=True)
@@ -61,7 +66,7 @@ class Recorder:
         return batch
 
     def snapshot(self) -> Run:
-        for each in list(_passes):
+        for each in _live_passes():
             if each.recorder is self and each.has_given_all():
                 each.leave()
         zero = self.passes[0].start if self.passes else 0.0
@@ -91,7 +96,7 @@ class Pass:
         self._asked: float | None = None
         self._count, self._has_left = 0, False
         self._wrapper = type(layers[0]).__name__ if layers[1:] else None
-        for other in list(_passes):
+        for other in _live_passes():
             if other.has_given_all() or (other.recorder is recorder and other._count > 1):
                 other.leave()
             elif other.recorder is recorder:
@@ -102,7 +107,7 @@ class Pass:
         recorder.pairing = Pairing(layers)
         self._batches = start()
         self._times.end = perf_counter()
-        _passes.add(self)
+        _passes[id(self)] = self
 
     def __iter__(self) -> "Pass":
         return self
