@@ -73,7 +73,8 @@ try:
             multiprocessing_context=method,
         )
         samples = []
-        runs[method] = loaderlab.trace(loader, epochs=2, step=samples.append)
+        epochs = 1 if method == "spawn" else 2  # Spawn is slow, as you will see.
+        runs[method] = loaderlab.trace(loader, epochs=epochs, step=samples.append)
         reports[method] = samples[0]
 finally:
     torch.set_default_dtype(torch.float32)
@@ -98,8 +99,8 @@ for method, report in reports.items():
 #
 # How long does each method take?
 # -------------------------------
-# Each of those runs had two epochs with one tiny sample. So the time until that sample
-# arrived is the time to start a worker.
+# Each of those epochs had one tiny sample. So the time until that sample arrived is the
+# time to start a worker.
 
 waits = {
     f"{method}, epoch {batch.epoch}": batch.received - run.epochs[batch.epoch].start
@@ -109,9 +110,9 @@ waits = {
 plots.bars(waits, title="How long does it take to start a worker?", unit="seconds")
 
 # %%
-# A forked worker imports nothing. A spawned worker imports torch again in every epoch,
-# unless you :doc:`keep the workers </lessons/2_workers/40_persistent_workers>`. The
-# fork server imports torch only when it starts, because ``loaderlab.setup()`` asked it
+# A forked worker imports nothing. A spawned worker imports torch again, and each epoch
+# spawns new workers unless you :doc:`keep them </lessons/2_workers/40_persistent_workers>`.
+# The fork server imports torch only when it starts, because ``loaderlab.setup()`` asked it
 # to. To do the same in your own script, add this line before the first worker starts:
 #
 # .. code-block:: python
@@ -146,15 +147,17 @@ def load_with_spawn(dataset, **options):
         timeout=120,
         **options,
     )
-    with warnings.catch_warnings():  # Some versions of torch also give a warning.
-        warnings.filterwarnings("ignore", "Got pickle error")
-        return list(loader)
+    return list(loader)
 
 
-with expect_error(pickle.PicklingError) as caught:
-    load_with_spawn(ToyDataset(), collate_fn=lambda samples: samples[:2])
+with warnings.catch_warnings(record=True, action="always") as given:
+    with expect_error(pickle.PicklingError) as caught:
+        load_with_spawn(ToyDataset(), collate_fn=lambda samples: samples[:2])
+    warned = any("Got pickle error" in str(warning.message) for warning in given)
+print(f"torch {torch.__version__} also gave a warning: {warned}")
 
 assert "<lambda>" in caught.message
+assert warned == (torch.__version__ >= (2, 10)), "The warning came with torch 2.10."
 
 # %%
 # You get the same error if the lambda is inside the dataset, for example as a
@@ -222,32 +225,24 @@ assert any("'Reporting'" in line for line in worker_errors)
 # ``if __name__ == "__main__":`` is skipped. This line is called the *main guard*.
 # Without it, the worker also reaches your loop, and tries to start workers of its own.
 #
-# This script works under spawn, without ``loaderlab``. Its class is at the top level,
-# and its loop is under the guard.
+# The rule comes from Python, so we can show it without waiting for torch to be imported.
+# This script starts one process in the way that a loader starts a worker. In your own
+# script, keep the classes at the top level, and put the loop over the loader under the guard.
 
 script = """
-from torch.utils.data import DataLoader
+import multiprocessing
 
-class Squares:
-    def __len__(self):
-        return 4
-
-    def __getitem__(self, index):
-        return index**2
+print("the script runs as", __name__, flush=True)
 
 if __name__ == "__main__":
-    loader = DataLoader(
-        Squares(),
-        batch_size=None,
-        num_workers=1,  # needs workers
-        multiprocessing_context="spawn",
-    )
-    print(list(loader))
+    worker = multiprocessing.get_context("spawn").Process()
+    worker.start()
+    worker.join()
 """
 
 # %%
 
-# Folded: run_script() runs a script, and returns its output or its first error
+# Folded: run_script() runs a script, and returns its output and its first error
 import re
 import subprocess
 import sys
@@ -260,21 +255,23 @@ def run_script(text):
         [sys.executable, path], capture_output=True, text=True, timeout=300
     )
     error = re.search(r"^\w+Error:.*?(?=\n\n|\Z)", done.stderr, re.M | re.S)
-    return error.group() if error else done.stdout.strip()
+    return (done.stdout + (error.group() if error else "")).strip()
 
 
 # %%
-# We run the script twice: first as it is, and then without the guard.
+# We run the script twice: first as it is, and then without the guard. Each time, its first
+# lines run in the main process and again in the worker, where its name is ``__mp_main__``.
 
 with_guard = run_script(script)
 without_guard = run_script(script.replace('__name__ == "__main__"', "True"))
-print("With the guard:", with_guard)
-print("Without the guard:", without_guard)
+print(f"With the guard:\n{with_guard}\n\nWithout the guard:\n{without_guard}")
 
-assert with_guard == "[0, 1, 4, 9]"
+assert with_guard == "the script runs as __main__\nthe script runs as __mp_main__"
 assert "bootstrapping phase" in without_guard
 
 # %%
+# With a loader, this error is again followed by ``exited unexpectedly`` in the main process.
+#
 # Optional: what ``loaderlab.setup()`` does
 # -----------------------------------------
 # The lessons define their classes on the page, and have no main guard. To make them
