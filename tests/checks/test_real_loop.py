@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from torch import distributed
 
 from loaderlab import check, watch
+from loaderlab.checks._check import examine
 from loaderlab.checks._rules.ranks import Share, Sharing, judge
 from loaderlab.checks._settings import Settings
 from tests.checks.helpers import AMPLE, Rows, case, load, needs_fork
@@ -27,11 +27,9 @@ def test_cycle_over_a_fixed_order():
 
 
 @needs_fork
-def test_a_check_in_a_process_group_says_that_it_did_not_compare_the_ranks(monkeypatch):
+def test_a_check_in_a_process_group_says_that_it_did_not_compare_the_ranks():
     assert "rank" not in str(check(load(Rows()), seconds=AMPLE))
-    monkeypatch.setattr(distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(distributed, "get_world_size", lambda *_: 2)
-    (line,) = check(load(Rows()), seconds=AMPLE).skipped
+    (line,) = examine(load(Rows()), training=True, seconds=AMPLE, against=None, ranks=2).skipped
     assert line.startswith("rank-overlap") and "does not compare the ranks" in line
 
 

@@ -80,7 +80,12 @@ def _judge_alone(entry: Entry, checks: bool) -> Verdicts:
         why = "the run ended before its check" if checks else "--no-check was given"
         yield skipped("", f"the codes of loaderlab.check: {why}.")
     waits = [each for each in own if each.message == order.TOO_EARLY]
-    yield from (each for each in own if each not in waits)
+    gathers = any("gathers" in each.events for each in entry.loaders)
+    for each in own:
+        if gathers and (each.state, each.codes) == ("finding", "padded-evaluation"):
+            yield ranks.gathered(each)
+        elif each not in waits:
+            yield each
     if entry.role != "evaluation":
         # Without a check, the sampler's type says whether the order is meant to change.
         is_known = any("same-order" in each.codes for each in own)

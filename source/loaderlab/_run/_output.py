@@ -16,7 +16,8 @@ from loaderlab.tracing import Run, _chrome
 
 _DRAWN_BATCHES = 24  # More would be too narrow to read.
 _MOST_TIMELINES = 12
-_LONG_WAIT = 0.1  # Below this share of the time, the terminal says nothing more about speed.
+#: Below this share of the time, or these seconds, the terminal says nothing more about speed.
+_LONG_SHARE, _LONG_SECONDS = 0.1, 0.1
 
 
 def write_files(out: Path, result: dict[str, Any], entries: list[Entry]) -> None:
@@ -123,7 +124,7 @@ def _speed(ranks: list[dict[str, Any]]) -> str:
     waiting, count = loader["waiting_share"], loader["batches"]
     text = f"{title_of(loader)}: {count:,} batch{'es' * (count != 1)}."
     lines = [text if waiting is None else f"{text} The loop waited {waiting:.0%} of its time."]
-    if waiting and waiting >= _LONG_WAIT:
+    if waiting and waiting >= _LONG_SHARE and waiting * loader["seconds"] >= _LONG_SECONDS:
         lines += [f"  {each['share']:4.0%}  {each['name']}" for each in loader["hotspots"][:3]]
         lines.append(wrap(suggestion(loader), "  "))
     skipped = [line.partition(": ")[0] for each in ranks for line in each["skipped"]]

@@ -91,17 +91,20 @@ def _notes(
         if any(each.tally.is_waiting for each in entry.loaders) and status:
             who = f"rank {entry.about['rank']}" if entry.about["ranks"] > 1 else "the loop"
             notes.append(f"At the end, {who} was waiting for a batch from the {name}.")
-        if entry.role == "unknown":
-            notes.append(
-                f"The {name} was followed by no backward pass, and by no sign of evaluation. "
-                "It was judged as a training loader."
-            )
         if entry.about["intent"]["dispatched"] and entry.about["ranks"] > 1:
             notes.append(f"Rank 0 reads the {name} for all ranks, so they were not compared.")
+    if unknown := list(dict.fromkeys(e.about["made_at"] for e in entries if e.role == "unknown")):
+        notes.append(
+            f"The loop showed neither training nor evaluation for {_loaders_at(unknown)}, so the "
+            "rules for training were used."
+        )
     notes += [note for process in processes for note in process.notes]
     used = {each.about["made_at"] for process in processes for each in process.loaders.values()}
     made = dict.fromkeys(place for process in processes for place in process.made)
     if unused := [p for p in made if p not in used and not any(f" {p} " in n for n in notes)]:
-        loaders = f"loader{'s' * (len(unused) > 1)} at {listed(unused, 8)}"
-        notes.append(f"The run did not reach the {loaders}, which stayed unchecked.")
+        notes.append(f"The run did not reach {_loaders_at(unused)}, which stayed unchecked.")
     return list(dict.fromkeys(notes))
+
+
+def _loaders_at(places: list[str]) -> str:
+    return f"the loader{'s' * (len(places) > 1)} at {listed(places, 8)}"

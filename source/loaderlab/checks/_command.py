@@ -13,9 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from loaderlab._terminal import CannotRun, show
+from loaderlab._wrappers import is_loader
 from loaderlab.checks._check import check
 from loaderlab.checks._inspect.walk import explain
 
@@ -26,7 +25,10 @@ def check_command(options: argparse.Namespace) -> int:
         loader = _load(options.target)
         against = options.against and _load(options.against)
         training = not options.evaluation
-        report = check(loader, training=training, seconds=options.seconds, against=against)
+        try:
+            report = check(loader, training=training, seconds=options.seconds, against=against)
+        except TypeError as error:  # such as a wrapper around several loaders
+            raise CannotRun(str(error)) from None
     if options.json:
         public = {k: v for k, v in dataclasses.asdict(report).items() if not k.startswith("_")}
         print(json.dumps({"ok": report.ok, "complete": report.complete, **public}, indent=2))
@@ -52,7 +54,7 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-def _load(target: str) -> DataLoader:
+def _load(target: str) -> Any:
     file, _, name = target.rpartition(":")
     if not file or not all(part.isidentifier() for part in name.split(".")):
         raise CannotRun(f"expected FILE.py:NAME, as in train.py:loader, but got {target!r}")
@@ -63,17 +65,17 @@ def _load(target: str) -> DataLoader:
     try:
         found = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
-        loaders = [key for key, value in vars(module).items() if isinstance(value, DataLoader)]
+        loaders = [key for key, value in vars(module).items() if is_loader(value)]
         hint = (
             f"its loaders are {', '.join(loaders)}"
             if loaders
             else "name a top-level loader or function"
         )
         raise CannotRun(f"{file} has no name {name!r}; {hint}") from None
-    if callable(found) and not isinstance(found, DataLoader):
+    if callable(found) and not is_loader(found):
         with _as_one_line(f"calling {name}()"):
             found, name = found(), f"the result of {name}()"
-    if not isinstance(found, DataLoader):
+    if not is_loader(found):
         raise CannotRun(f"{name} is of type {type(found).__name__}, not a DataLoader")
     return found
 

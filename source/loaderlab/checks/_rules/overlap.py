@@ -102,14 +102,15 @@ def _keys(loader: Any) -> Any:
     """Every key that the loader may draw in any epoch, on any rank. ``None`` for a stream."""
     if isinstance(loader.dataset, data.IterableDataset):
         return None
-    inner = top = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    while type(inner) is data.BatchSampler:
+    is_batched = loader.batch_sampler is not None
+    inner = top = sampler.unwrap(loader.batch_sampler if is_batched else loader.sampler)[0]
+    while sampler.only_batches(inner):
         inner = inner.sampler
     if type(inner) is data.WeightedRandomSampler:
         return inner.weights.nonzero().flatten().tolist()
     if type(inner) in (data.RandomSampler, data.SequentialSampler, data.DistributedSampler):
         return range(min(len(getattr(inner, "data_source", loader.dataset)), _MOST_ROWS))
-    keys = itertools.chain.from_iterable(top) if inner is loader.batch_sampler else inner
+    keys = itertools.chain.from_iterable(top) if is_batched and inner is top else inner
     return list({plain(key): key for key in itertools.islice(keys, _MOST_ROWS)}.values())
 
 

@@ -156,12 +156,17 @@ def _judge_whole_epoch(sharing: Sharing, shares: list[Share], settings: Settings
             yield found(_MISSING, message, fix)
     elif read > distinct and not settings.training and ranks > 1:
         padded = coverage.padded_evaluation(ranks, read, distinct, _repeats(rows))
-        if sharing.gathers:
-            note = " gather_for_metrics() removes them, so take every metric from its result."
-            message = f"The ranks score {read - distinct:,} rows again to fill their last batches."
-            yield found(_PADDED, message + note, _GATHER, "advice")
-        else:
-            yield padded._replace(fix=_GATHER) if sharing.by_accelerate else padded
+        padded = padded._replace(fix=_GATHER) if sharing.by_accelerate else padded
+        yield gathered(padded) if sharing.gathers else padded
+
+
+def gathered(padded: Verdict) -> Verdict:
+    """``padded-evaluation``, in a loop that calls accelerate's ``gather_for_metrics``."""
+    message = (
+        "The ranks score some rows twice, to fill their last batches. gather_for_metrics() removes "
+        "those rows, so take every metric from its result."
+    )
+    return padded._replace(state="advice", message=message, fix=_GATHER)
 
 
 def _repeats(rows: np.ndarray) -> list[int]:
