@@ -10,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 REQUIREMENTS = ["requirements.txt", "requirements-storage.txt", "requirements-test.txt"]
+INCLUDED = ["requirements-course.txt", "pyproject.toml"]
 
 
 def run(*command, **options):
@@ -48,11 +49,17 @@ class Linux:
         self.install(folder, "--python", folder / self.name / "bin" / "python")
 
     def install(self, folder, *where):
+        stamp = folder / self.name / "installed.txt"
+        lists = ((ROOT / name).read_text() for name in [*REQUIREMENTS, *INCLUDED])
+        wanted = "\n".join([str(ROOT), *lists])
+        if stamp.exists() and stamp.read_text() == wanted:
+            return
         # uv, because pip cannot follow the environment markers of another system.
         from_conda_forge(folder / "uv", "uv")
         uv = [folder / "uv" / "bin" / "uv", "pip", "install", "--quiet", "--system-certs"]
         files = [f"--requirement={name}" for name in REQUIREMENTS]
         run(*uv, *where, *files, f"torch=={self.torch}.*", "pytest-instafail", "--editable", ".")
+        stamp.write_text(wanted)
 
     @contextlib.contextmanager
     def enter(self, folder):

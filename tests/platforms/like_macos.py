@@ -22,7 +22,7 @@ LIBRARIES = sysconfig.get_path("stdlib")  # site-packages is inside it
 TOLD_MACOS = ("multiprocessing.context", "torch.multiprocessing")
 MISSING_FOLDERS = ("/proc/", "/dev/shm/", "/sys/")
 MISSING_IN_OS = """sched_getaffinity sched_setaffinity memfd_create posix_fadvise posix_fallocate
-    fdatasync pidfd_open O_DIRECT O_TMPFILE"""
+    fdatasync pidfd_open O_DIRECT"""
 
 
 def is_ours(frame):
