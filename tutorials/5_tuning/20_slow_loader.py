@@ -2,10 +2,11 @@
 Why is my loader slow?
 ======================
 
-Measure before you change anything. First time your training loop on a batch that is
-already in memory, because a loader cannot make the loop faster than that. If the real
-loop is much slower, record it. Most of its time goes to one of five things: fetching,
-collating, transfer, starting workers, or the training step. Each has a different fix.
+Measure before you change anything. Start your script with ``loaderlab run train.py`` in
+place of ``python train.py``. It says how long the loop waits for batches, which line or
+transform takes the time, and how many workers to try. Most of a loop's time goes to one
+of five things: fetching, collating, transfer, starting workers, or the training step.
+Each has a different fix.
 
 Every time on this page is the time of real work. Nothing is simulated.
 
@@ -16,10 +17,57 @@ Every time on this page is the time of real work. Nothing is simulated.
 """
 
 # %%
+# Measure a whole script with one command
+# ---------------------------------------
+# This script trains a small model. Its dataset reads each sample from a pandas table.
+
+import subprocess
+import sys
+
+from loaderlab.lesson import check_answer, print_table, scratch_folder
+
+script = """\
+import pandas as pd
+import torch
+
+class Table(torch.utils.data.Dataset):
+    table = pd.DataFrame({"x": range(9000), "y": 1.5, "name": "text"})
+
+    def __len__(self):
+        return len(self.table)
+
+    def __getitem__(self, index):
+        row = self.table.iloc[index]
+        return float(row["x"])
+
+model = torch.nn.Linear(1, 1)
+for epoch in range(1000):
+    for x in torch.utils.data.DataLoader(Table(), batch_size=100, shuffle=True):
+        model(x.float()[:, None]).sum().backward()
+"""
+
+# %%
+# This cell does the same as typing the command in a shell. ``--batches`` ends the
+# training early, and ``--no-check`` leaves out the search for bugs.
+
+folder = scratch_folder()
+(folder / "train.py").write_text(script)
+command = "loaderlab run --batches 200 --no-check train.py"
+options = {"cwd": folder, "capture_output": True, "text": True, "timeout": 600}
+done = subprocess.run([sys.executable, "-m", *command.split()], **options)
+print(done.stdout.strip())
+
+assert "self.table.iloc[index]" in done.stdout, "The report names the line with iloc."
+
+# %%
+# Each line with a percentage is a *hotspot*: a place where loading takes its time. The
+# largest is ``iloc``, which builds a new pandas object for each sample. The fix is to
+# turn the columns into arrays once. :doc:`/running` describes the whole report.
+#
 # Is the loader the bottleneck?
 # -----------------------------
-# We train a small network on large JPEG photos, which the dataset shrinks to 48 by 48
-# pixels.
+# In a notebook, you can measure the same things step by step. We train a small network
+# on large JPEG photos, which the dataset shrinks to 48 by 48 pixels.
 
 import gc
 import io
@@ -35,7 +83,6 @@ from torch.utils.data import DataLoader, Dataset
 import loaderlab
 from loaderlab import plots, trace
 from loaderlab.collate import Collate, Concat, Pad
-from loaderlab.lesson import check_answer, print_table
 from loaderlab.photos import make_photos
 
 loaderlab.setup()
@@ -99,10 +146,10 @@ print(f"one batch in memory: {samples_per_second([one_batch] * 50):6,.0f} sample
 # Where does the time go?
 # -----------------------
 # :func:`~loaderlab.trace` runs the loop and records it. ``summary()`` then divides the
-# loop's time among its causes, and names the largest. To record the loop of your own
-# script, wrap its loader in :func:`~loaderlab.watch`.
+# loop's time among its causes, and names the largest. ``profile=True`` adds the
+# hotspots. To record your own loop, wrap its loader in :func:`~loaderlab.watch`.
 
-slow = trace(loader, step=step)
+slow = trace(loader, step=step, profile=True)
 summary = slow.summary()
 print(summary)
 
@@ -115,7 +162,8 @@ assert abs(sum(summary.costs.values()) - summary.seconds) < 1e-6, "The costs add
 
 
 def compare(title, before, after):
-    print(f"BEFORE: {before.summary()}\n\nAFTER: {after.summary()}")
+    for name, run in [("BEFORE:", before), ("AFTER:", after)]:
+        print(name, "\n".join(str(run.summary()).splitlines()[:2]))
     plots.timeline({"before": before, "after": after}, title=title)
 
 
@@ -225,7 +273,7 @@ assert started == [3, 1], "One worker starts in each epoch, unless it is persist
 # Cost 5: the training step
 # -------------------------
 # You see a main process that is busy with steps nearly all the time. This is the goal
-# of tuning a loader. No loader argument can help any more, and only a faster model can.
+# of tuning a loader. A faster loader can save very little now, and a faster model more.
 # Here we give the layer a stride of 2, so that it computes a quarter of the outputs.
 
 wide = nn.Conv2d(3, 128, 7, padding=3)

@@ -3,9 +3,9 @@ How do I check my own loader for bugs?
 ======================================
 
 The worst bugs in a loader raise no error. The model trains, but it learns less than it
-could. :func:`loaderlab.check` runs a copy of your loader and watches what it does. For
-each bug that it finds, it reports the evidence and a fix. You do not have to change your
-code to use it.
+could. Start your script with ``loaderlab run train.py`` in place of ``python train.py``.
+For each bug that the command finds, it reports the evidence and a fix. You do not change
+your code. In a notebook or a test, :func:`loaderlab.check` examines one loader.
 
 **Before you start:** :doc:`/lessons/2_workers/20_worker_init_fn` and
 :doc:`/lessons/3_order/10_sampler`.
@@ -14,8 +14,58 @@ code to use it.
 """
 
 # %%
+# Check a whole script with one command
+# -------------------------------------
+# Here is a small training script. It runs without an error, but it has a bug.
+
+script = """\
+import torch
+from torch.utils.data import DataLoader, TensorDataset, random_split
+
+torch.manual_seed(0)
+data = TensorDataset(torch.randn(100, 4), torch.randn(100, 1))
+train_loader = DataLoader(random_split(data, [80, 20])[0], 10, shuffle=True)
+val_loader = DataLoader(random_split(data, [80, 20])[1], 10)
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+for epoch in range(2):
+    for x, y in train_loader:
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(x), y).backward()
+        optimizer.step()
+    with torch.no_grad():
+        error = sum((model(x) - y).abs().sum() for x, y in val_loader)
+"""
+
+# %%
+# In a shell, you would type ``loaderlab run train.py``. This cell does the same.
+
+import json
+import subprocess
+import sys
+
+from loaderlab.lesson import check_answer, scratch_folder
+
+folder = scratch_folder()
+(folder / "train.py").write_text(script)
+command = [sys.executable, "-m", "loaderlab", "run", "train.py"]
+done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)
+print(done.stdout.strip())
+
+result = json.loads((folder / "loaderlab-report" / "report.json").read_text())
+assert [each["code"] for each in result["findings"]] == ["split-overlap"]
+
+# %%
+# The command found both loaders, and saw which one the model was trained on. The script
+# calls ``random_split`` twice, and each call makes another split. So most validation
+# rows are also training rows. :doc:`/running` shows how to use the command with several
+# GPUs, and how to stop a long script early.
+#
 # A loader with three bugs
 # ------------------------
+# The command uses ``check``, which you can also call yourself. Let us try it.
+#
 # We have 24 simulated recordings from a sensor on a machine. In one of every six, the
 # machine is worn. The dataset scales each recording, and shifts it in time by a random
 # amount. Because the classes are imbalanced, we use a weighted sampler.
@@ -29,7 +79,6 @@ from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 
 import loaderlab
 from loaderlab import check, plots, trace, watch
-from loaderlab.lesson import check_answer
 
 loaderlab.setup()
 
@@ -261,8 +310,9 @@ print("\nok:", report.ok, " complete:", report.complete)
 assert report.ok and not report.complete, "The check cannot decide about set_epoch."
 
 # %%
-# To check the loop too, wrap the loader in :func:`~loaderlab.watch`. Train on it for
-# two epochs, and then check the watched loader. This loop forgets ``set_epoch``.
+# ``loaderlab run`` sees your loop by itself. In a notebook, wrap the loader in
+# :func:`~loaderlab.watch`, train on it for two epochs, and then check the watched
+# loader. This loop forgets ``set_epoch``.
 
 watched = watch(distributed)
 for _epoch in range(2):
@@ -275,12 +325,12 @@ assert [finding.code for finding in report.findings] == ["same-order"]
 report  # As the last line of a cell, a report is shown as HTML.
 
 # %%
-# In a shell, ``loaderlab check train.py:loader`` runs the same check. :doc:`/checking`
-# lists its options, all the codes, and what the check cannot see.
+# :doc:`/checking` lists all the codes, and what the check cannot see.
 #
 # What to remember
 # ----------------
-# - A loader that raises no error can still be wrong. Run ``check(loader)``.
+# - A loader that raises no error can still be wrong. Use ``loaderlab run train.py``,
+#   or ``check(loader)``.
 # - ``ok`` means that nothing was found. Also read what passed and what was skipped.
 # - Never change stored data in ``__getitem__``. Work on a copy.
 #

@@ -88,7 +88,8 @@ def headline(result: dict[str, Any]) -> str:
     loaders = len(set(map(_group_of, result["loaders"])))
     text = f"{findings or 'No'} finding{'s' * (findings != 1)}"
     text += f" and {advice} piece{'s' * (advice > 1)} of advice" * bool(advice)
-    return f"{text} in {loaders} loader{'s' * (loaders > 1)}."
+    text += f" in {loaders} loader{'s' * (loaders > 1)}"
+    return text + (", from watching the loop only." if result["only_watched"] else ".")
 
 
 def suggestion(loader: dict[str, Any]) -> str:

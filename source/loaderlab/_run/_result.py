@@ -19,12 +19,14 @@ def make_result(
     runs: list[dict[str, Any]], processes: list[Process], entries: list[Entry]
 ) -> dict[str, Any]:
     """``runs`` has the command and the exit status of each machine."""
-    reports = judge(entries, checks=all(run["check"] for run in runs))
+    checks = all(run["check"] for run in runs)
+    reports = judge(entries, checks=checks)
     findings = _together(reports, "findings")
     status = next((run["status"] for run in runs if run["status"]), 0)
     return {
         "ok": not findings,
         "checked": any(report._has_read for report in reports.values()),
+        "only_watched": not checks,
         "command": shlex.join(runs[0]["arguments"]),
         "script_status": status,
         "findings": findings,
