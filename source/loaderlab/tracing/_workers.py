@@ -97,7 +97,7 @@ def suggest(run: "Run") -> tuple[int | None, str]:
         # What looks like waiting for storage may be waiting for a CPU.
         return current, f"More workers will not help, because they already fill the {cpus}."
     threads = load.threads or 1
-    if threads > 1 and busy_workers(run, load) * threads >= FULL * load.cpus:
+    if current and threads > 1 and busy_workers(run, load) * threads >= FULL * load.cpus:
         why = f"More workers will not help, because their thread pools fill the {cpus}."
         return current, f"{why} Limit each worker to one thread, and measure again."
     seconds = [model.seconds(count) for count in range(max(_most(load.cpus), current) + 1)]
