@@ -68,6 +68,9 @@ def test_a_wheel_and_a_git_url_give_the_same_working_package(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(target)}
     run(sys.executable, "-c", USE, target, cwd=tmp_path, env=env)
     run(target / "bin" / "loaderlab", "--help", cwd=tmp_path, env=env)
+    (tmp_path / "train.py").write_text("import torch\nlist(torch.utils.data.DataLoader(range(4)))")
+    run(target / "bin" / "loaderlab", "run", "--no-check", "train.py", cwd=tmp_path, env=env)
+    assert "train.py:2" in (tmp_path / "loaderlab-report" / "report.html").read_text("utf-8")
 
 
 def test_the_readmes_example(capsys):
