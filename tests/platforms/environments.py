@@ -117,9 +117,9 @@ class Wine(Linux):
         env = variables(
             WINEPREFIX=str(folder / self.name / "prefix"),
             WINEDEBUG="-all",
-            # Do not offer to download Mono and Gecko, and take the C library that Python brings.
+            # No download of Mono or Gecko, no debugger, and the C library that Python brings.
             # Each os.stat() would wait for the mount manager, which makes imports much slower.
-            WINEDLLOVERRIDES="mscoree=;mshtml=;ucrtbase=n,b;mountmgr.sys=",
+            WINEDLLOVERRIDES="mscoree=;mshtml=;winedbg.exe=;ucrtbase=n,b;mountmgr.sys=",
             KMP_AFFINITY="disabled",  # Wine lacks a call that torch's OpenMP makes for this.
         )
         try:

@@ -8,6 +8,7 @@ Not imitated: anything that C code sees, the file system's ignoring of case, the
 follow a fork there, Arm processors, and MPS.
 """
 
+import copyreg
 import errno
 import os
 import resource
@@ -70,6 +71,7 @@ def cannot_count(self):
 
 def imitate():
     sys.__class__ = Sys  # before multiprocessing chooses its default
+    copyreg.pickle(Sys, lambda _: (__import__, ("sys",)))  # as cloudpickle does for a module
     import _posixshmem
     from multiprocessing import queues, synchronize
 
