@@ -34,6 +34,9 @@ with pytest.raises(pickle.PicklingError, match="locked.*constructor argument"):
 with pytest.raises(pickle.PicklingError, match="lambda"):
     load(lambda samples: samples)
 assert load(plain) == [[1]]
+def own_file(samples):
+    return own_file.__code__.co_filename
+assert load(own_file) == [own_file(None)]
 loaderlab.setup(False)
 with pytest.raises((RuntimeError, BrokenPipeError)):
     load(plain)

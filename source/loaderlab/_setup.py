@@ -9,6 +9,7 @@ return batches as copies of the lesson's classes.
 
 import functools
 import io
+import marshal
 import multiprocessing
 import os
 import pickle
@@ -94,6 +95,8 @@ def _reduce_process(process: BaseProcess) -> Any:
                 return _cache_again, (obj.__wrapped__, obj.cache_parameters())
             if isinstance(obj, functools.cached_property):  # holds a lock on Python 3.11
                 return type(obj), (obj.func,), {"attrname": obj.attrname}
+            if isinstance(obj, types.CodeType):
+                return _reduce_code(obj)
             return super().reducer_override(obj)
 
     state = bytes(ByName.dumps(vars(process)))
@@ -108,6 +111,11 @@ def _reduce_process(process: BaseProcess) -> Any:
             "Pass that object as a constructor argument instead."
         ) from error
     return _rebuild_process, (type(process), definitions.getvalue(), state)
+
+
+def _reduce_code(code: types.CodeType) -> Any:
+    """cloudpickle would drop the file's name, which tracebacks and profiles need."""
+    return marshal.loads, (marshal.dumps(code),)
 
 
 def _cache_again(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

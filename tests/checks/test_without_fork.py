@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from loaderlab import check
-from loaderlab.checks._sandbox import isolate, launch
+from loaderlab.checks._sandbox import copies, isolate, launch
 from loaderlab.checks._settings import Settings
 from loaderlab.toy import ToyDataset
 from tests.checks.helpers import AMPLE, codes, skipped_codes
@@ -53,6 +53,11 @@ def test_a_spawned_leader_stays_until_a_module_could_remember_a_session(tmp_path
     pids, seen = zip(*(value for kind, value in published if kind == "sample"), strict=True)
     assert pids[0] == pids[1] != pids[2]
     assert seen == (["math"], ["users_module"], ["math"]), "each session has a fresh copy"
+
+
+def test_code_that_travels_by_value_keeps_its_file_name():
+    copy = copies.load(copies.private_copy(lambda: None, by_value=True))
+    assert copy.__code__.co_filename == __file__
 
 
 @only_without_fork

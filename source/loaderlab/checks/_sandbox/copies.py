@@ -9,6 +9,7 @@ import os
 import pickle
 import sys
 import threading
+import types
 from collections.abc import Callable
 from multiprocessing import sharedctypes, synchronize
 from multiprocessing.reduction import ForkingPickler
@@ -18,7 +19,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from loaderlab._setup import _DEFINITIONS, _cache_again, _LruCached
+from loaderlab._setup import _DEFINITIONS, _cache_again, _LruCached, _reduce_code
 from loaderlab.checks._sandbox.cpython import SimpleCData
 
 _THREAD_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
@@ -52,6 +53,8 @@ class _Sender(cloudpickle.Pickler):
                 if cls is _LruCached:
                     return _cache_again, (obj.__wrapped__, obj.cache_parameters())
             return super().reducer_override(obj)
+        if cls is types.CodeType:
+            return _reduce_code(obj)
         if cls is functools.cached_property:  # holds a lock on Python 3.11
             return cls, (obj.func,), {"attrname": obj.attrname}
         if cls in _THREAD_LOCKS:
