@@ -1,4 +1,5 @@
 import functools
+import multiprocessing
 import os
 
 import pytest
@@ -27,6 +28,13 @@ def pytest_addoption(parser):
         default="",
         help="only these lessons, by part of their names, with commas or spaces between",
     )
+
+
+def pytest_runtest_setup(item):
+    """Skip the cases of a test for a start method that this system lacks."""
+    method = item.callspec.params.get("method") if hasattr(item, "callspec") else None
+    if method in ("fork", "forkserver") and method not in multiprocessing.get_all_start_methods():
+        pytest.skip(f"this system has no {method}")
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,7 @@ def run(*command, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_wheel_and_a_git_url_give_the_same_working_package(tmp_path):
     clone, target = tmp_path / "clone", tmp_path / "installed"
     junk = shutil.ignore_patterns("__pycache__")

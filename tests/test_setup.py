@@ -24,7 +24,8 @@ def locked(samples):
     with LOCK:
         return samples
 def load(collate_fn):
-    options = {"num_workers": 1, "multiprocessing_context": "forkserver"}
+    method = "spawn" if os.name == "nt" else "forkserver"
+    options = {"num_workers": 1, "multiprocessing_context": method}
     return list(DataLoader([1], collate_fn=collate_fn, **options))
 def plain(samples):
     return samples

@@ -115,6 +115,7 @@ def test_an_error_in_the_step_ends_the_workers():
         trace(DataLoader(ToyDataset(), num_workers=2), step=lambda batch: 1 / 0)
 
 
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="only a fork knows the local class")
 def test_out_of_order_batches_keep_their_own_indices():
     gate = multiprocessing.get_context("fork").Event()
 
