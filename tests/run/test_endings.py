@@ -47,7 +47,7 @@ def test_a_hang_that_a_signal_ends_leaves_a_report(tmp_path, number, to_group):
     output = process.communicate(timeout=120)[0]
     assert process.returncode == -number and signal.Signals(number).name in output
     (loader,) = Result(0, output, tmp_path).of("hang")
-    assert (loader["training"], loader["batches"]) == (True, 3)
+    assert (loader["training"], loader["batches"]) == (True, 2)
     assert "ended before its check" in " ".join(loader["skipped"])
     assert "was waiting for a batch" in output
     assert (tmp_path / "cleaned").exists() == (number == signal.SIGINT)

@@ -44,6 +44,8 @@ def test_the_script_trains_to_the_same_weights_and_sees_the_same_start(checked):
         ("stream_without_set_epoch", ["same-order"]),
         ("stream_with_set_epoch", []),
         ("stream_in_order", []),
+        ("cache_after_augmentation", ["frozen-randomness?"]),
+        ("stream_that_is_read_once", []),
         ("data_is_deleted_before_the_check", []),
     ],
 )
@@ -86,6 +88,7 @@ def test_the_trace_has_a_process_for_each_loader(checked):
         ("seed_reset_in_each_epoch", ["same-order"]),
         ("one_seed_for_each_model", []),
         ("new_iterator_for_each_step", []),
+        ("used_up_sampler", ["missing-samples"]),
         ("error", ["sample-error"]),
     ],
 )

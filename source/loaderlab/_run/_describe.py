@@ -135,6 +135,12 @@ def intent_of(loader: data.DataLoader) -> dict[str, Any]:
 _RANK_COUNTS = ("num_replicas", "world_size", "num_processes")
 
 
+def has_stock_order(loader: data.DataLoader) -> bool:
+    """Whether its order comes from a library's samplers, which begin each pass anew."""
+    libraries = {type(each).__module__.partition(".")[0] for each in _samplers(loader)}
+    return not _is_stream(loader) and libraries <= {"torch", "accelerate"}
+
+
 def _is_stream(loader: data.DataLoader) -> bool:
     return isinstance(loader.dataset, data.IterableDataset)
 

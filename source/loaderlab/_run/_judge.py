@@ -16,6 +16,9 @@ from loaderlab.checks._settings import Settings
 _STATES = ("finding", "advice", "skipped", "passed")
 #: A check that comes after the loop may find the files closed or deleted, and see these.
 _NEED_THE_DATA = {"sample-error", "stalled", "missing-samples", "wrong-length"}
+_START_ANEW = """\
+def __iter__(self):  # of the sampler or the stream. A generator can be used only once.
+    return iter(self.items)"""
 _COMPARED_LOADERS = 3  # of those that one line makes
 
 
@@ -97,6 +100,10 @@ def _judge_alone(entry: Entry, checks: bool) -> Verdicts:
     if entry.about["settings"]["num_workers"]:
         yield from judge_threads(entry.run())
     for each in entry.loaders:
+        counts = [one.tally.batches for one in each.passes if one.tally.finished]
+        if counts and counts[0] and not counts[-1]:
+            message = f"Your loop got {counts[0]:,} batches in one epoch, and none in a later one."
+            yield found("missing-samples", message, _START_ANEW)
         if re.search("killed by signal|exited unexpectedly", each.error):  # perhaps by the user
             yield skipped("sample-error", each.error)
         elif each.error and not any(v.state == "finding" and "error" in v.codes for v in own):
@@ -106,9 +113,11 @@ def _judge_alone(entry: Entry, checks: bool) -> Verdicts:
 
 def _of_check(entry: Entry, check: dict[str, Any]) -> Verdicts:
     report, has_run_well = check["report"], not any(each.error for each in entry.loaders)
+    # The loop got batches and the check got none, so the loop has used up a stream or a sampler.
+    is_too_late = check["late"] or (entry.tally.batches and not report["_has_read"])
     for state, name in (("finding", "findings"), ("advice", "advice")):
         for each in report[name]:
-            if check["late"] and has_run_well and each["code"] in _NEED_THE_DATA:
+            if is_too_late and has_run_well and each["code"] in _NEED_THE_DATA:
                 reason = "your loop did not meet this, and the data may have been gone by the time"
                 yield skipped(each["code"], f"{reason} of the check: {each['message']}")
             else:

@@ -12,9 +12,10 @@ from loaderlab._course import lesson_link, lesson_title
 from loaderlab._run._merge import Entry
 from loaderlab.checks import Finding
 from loaderlab.checks._report import printable, wrap
-from loaderlab.tracing import Run, _chrome
+from loaderlab.tracing import Epoch, Run, _chrome
 
 _DRAWN_BATCHES = 24  # More would be too narrow to read.
+_FEW = 3
 _MOST_TIMELINES = 12
 #: Below this share of the time, or these seconds, the terminal says nothing more about speed.
 _LONG_SHARE, _LONG_SECONDS = 0.1, 0.1
@@ -66,9 +67,11 @@ def _timeline(run: Run) -> str:
     matplotlib.use("Agg")
     from matplotlib import pyplot
 
+    if len(run.batches) > _FEW:
+        run = run.from_epoch(run.batches[_FEW].epoch)  # An early check cuts the first one short.
     batches = [batch for batch in run.batches[:_DRAWN_BATCHES] if not batch.epoch]
-    epoch = type(run.epochs[0])(run.epochs[0].start, batches[-1].step_end, False)
-    figure = Run(batches, [epoch]).plot(title="Which process did what, in the first batches?")
+    epoch = Epoch(run.epochs[0].start, batches[-1].step_end, False)
+    figure = Run(batches, [epoch]).plot(title="Which process did what, in a few early batches?")
     figure.savefig(picture := io.BytesIO(), format="png")
     pyplot.close(figure)
     return base64.b64encode(picture.getvalue()).decode()

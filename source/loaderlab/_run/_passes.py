@@ -39,6 +39,7 @@ class Loader:
     rank: int = 0
     ranks: int = 1
     shuffles: bool = False
+    check_after: int = 0  # batches of a pass
     subset: np.ndarray | None = None
     tally: Tally = field(default_factory=Tally)
     spotter: CycleSpotter = field(default_factory=CycleSpotter)

@@ -16,6 +16,11 @@ from loaderlab.tracing._workers import usable_cpus
 #: An attribute of the loader, so that it reaches a copy, and a process that gets the loader.
 _ORIGIN = "_loaderlab_origin"
 _PASSES_A_LOADER, _LOADERS_A_KIND, _TIMED_A_KIND = 6, 24, 1000
+#: Without workers the loop fills the dataset's caches, and a full cache hides bugs from the check.
+_CHECK_EARLY = 3
+#: Otherwise the check waits for the epoch's end, where a stream or a sampler is not half used.
+#: But a long epoch may never be finished.
+_CHECK_AT_LATEST = 200
 
 
 def made_at(loader: DataLoader) -> str:
@@ -78,6 +83,8 @@ class Register:
         intent = _describe.intent_of(original)
         intent["dispatched"] = attributes(original).get(_ORIGIN, {}).get("dispatched", False)
         loader.shuffles, loader.is_dispatched = intent["shuffles"], intent["dispatched"]
+        is_early = not original.num_workers and _describe.has_stock_order(original)
+        loader.check_after = _CHECK_EARLY if is_early else _CHECK_AT_LATEST
         loader.rank, loader.ranks = _describe.rank_of(original)
         if len(self._recorded.get(loader.key, ())) < _LOADERS_A_KIND:
             loader.slot = self._new_slot()

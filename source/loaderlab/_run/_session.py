@@ -38,7 +38,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 _STOPPED = "stopped"  # a file in the folder: some process has reached --batches
 _TAP = "_loaderlab_tap"
-_CHECK_AT = 200  # A long epoch is checked after this many batches, in case it is never finished.
 _sessions: "dict[int, Session]" = {}  # by process id, since a fork inherits its parent's
 
 
@@ -208,7 +207,7 @@ class Session:
         if can_stop and self._has_enough(self._given[loader.made_at] - held_back):
             one.count(batches=-held_back)
             self._stop()
-        if one.tally.batches == _CHECK_AT and self._is_settled(loader):
+        if one.tally.batches == loader.check_after and self._is_settled(loader):
             self._check(lambda each: each is loader, False)
 
     @_safely

@@ -66,6 +66,27 @@ def case_stream_in_order():
     Learner().train(DataLoader(Stream(32), 8), 3)
 
 
+class Cached(Rows):
+    def __getitem__(self, index):
+        cache = vars(self).setdefault("cache", {})
+        if index not in cache:
+            cache[index] = super().__getitem__(index)
+        return cache[index]
+
+
+def case_cache_after_augmentation():
+    Learner().train(DataLoader(Cached(64, noise=True), 4, shuffle=True), 2)
+
+
+class Once(Stream):
+    def __iter__(self):
+        return vars(self).setdefault("items", super().__iter__())
+
+
+def case_stream_that_is_read_once():
+    Learner().train(DataLoader(Once(16), 8))
+
+
 class Files(Dataset):
     def __init__(self, folder):
         self.files = [Path(folder, str(index)) for index in range(16)]

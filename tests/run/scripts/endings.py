@@ -51,7 +51,7 @@ def full_disk():
 
 class Hangs(Rows):
     def __getitem__(self, index):
-        if index == 12:
+        if index == 8:
             Path("hangs").touch()
             time.sleep(150)
         return super().__getitem__(index)

@@ -105,6 +105,10 @@ def case_new_iterator_for_each_step():
         learner.step(next(iter(loader)))
 
 
+def case_used_up_sampler():
+    Learner().train(DataLoader(Rows(16), 8, sampler=iter(range(16))), 2)
+
+
 class Broken(Rows):
     def __getitem__(self, index):
         raise ValueError("<script>alert(1)</script> \x1b[2J {{ 7 * 7 }}")
