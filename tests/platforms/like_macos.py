@@ -32,6 +32,9 @@ def is_ours(frame):
 
 
 class Sys(types.ModuleType):
+    def __new__(cls, name):
+        return types.ModuleType(name)  # importlib makes every module with type(sys).
+
     @property
     def platform(self):
         caller = sys._getframe(1)
