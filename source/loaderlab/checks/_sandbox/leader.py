@@ -54,9 +54,15 @@ class Workers(BaseContext):
             prepare = isolate.private_files  # or one shared handle would look like many bugs
         else:
             prepare = functools.partial(_protect, self.task.folder.parent, self.task.supervised)
-        call = copies.SerializedCall(prepare, functools.partial(target, *args), self.route.by_value)
+        work = functools.partial(_announce_and_call, self.task.folder, target, *args)
+        call = copies.SerializedCall(prepare, work, self.route.by_value)
         self.started.append(context.Process(target=call))
         return self.started[-1]
+
+
+def _announce_and_call(folder: Path, target: Any, *args: Any) -> None:
+    (folder / f"{os.getpid()}.started").touch()  # The time until here is not the loader's.
+    target(*args)
 
 
 def lead(route: Route, task: Task) -> None:

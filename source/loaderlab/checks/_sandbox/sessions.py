@@ -68,11 +68,12 @@ class Session:
         outcomes = [Outcome() for _ in self._bases]
         self._leader: Any = self._start_leader()
         try:
-            imports = route.leaders != "fork" or (route.workers != "fork" and task.workers)
+            has_workers = task.workers or "starts_workers" in task.arguments
+            imports = route.leaders != "fork" or (route.workers != "fork" and has_workers)
             while imports and self._leader.exitcode is None and self.start_up < START_UP:
                 self._pause(0.02)
                 self.start_up = time.monotonic() - began
-                if all(_status(b)[0] or b.with_suffix(".exit").exists() for b in self._bases):
+                if all(map(self._has_started, self._bases)):
                     break
             on_start()
             deadline = began + self.start_up + task.left
@@ -107,6 +108,14 @@ class Session:
         leader = context.Process(target=lead, args=(self._route, self._task))
         leader.start()
         return leader
+
+    def _has_started(self, base: Path) -> bool:
+        """Whether the job has begun, and so have the loader's own workers if it starts them."""
+        pid, calls, *_ = _status(base)
+        if "starts_workers" not in self._task.arguments or calls:
+            return bool(pid) or base.with_suffix(".exit").exists()
+        started = len(list(base.parent.glob("*.started")))
+        return started >= self._task.settings.workers or base.with_suffix(".done").exists()
 
     def _has_ended(self, base: Path, outcome: Outcome, deadline: float, may_overrun: bool) -> bool:
         exits = [*read_records(base.with_suffix(".exit")), self._leader.exitcode]
