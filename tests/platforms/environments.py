@@ -95,6 +95,14 @@ class Wine(Linux):
     """The Windows builds of Python, torch and the other libraries, under Wine."""
 
     programs = ("micromamba", "wine")
+    OVERRIDES = (
+        "mscoree,mshtml=",  # Do not offer to download Mono and Gecko.
+        "winedbg.exe=",  # After a crash, a debugger would keep the process alive.
+        "mountmgr.sys=",  # Each os.stat() would wait for it, which makes imports very slow.
+        # Take the C and C++ libraries that Python brings. With Wine's own, a program that uses
+        # only torch crashes soon after its first error from C++.
+        "ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b",
+    )
 
     def build(self, folder):
         python = folder / self.name / "python"
@@ -108,7 +116,7 @@ class Wine(Linux):
         if not (folder / self.name / "prefix").exists():
             with self.enter(folder) as (_, env):
                 version = ["reg", "add", r"HKCU\Software\Wine", "/v", "Version", "/d", "win10"]
-                env["WINEDLLOVERRIDES"] = "mscoree=;mshtml="
+                env["WINEDLLOVERRIDES"] = self.OVERRIDES[0]
                 run("wine", "wineboot", "--init", env=env)
                 run("wine", *version, "/f", env=env, stdout=subprocess.DEVNULL)
 
@@ -117,9 +125,7 @@ class Wine(Linux):
         env = variables(
             WINEPREFIX=str(folder / self.name / "prefix"),
             WINEDEBUG="-all",
-            # No download of Mono or Gecko, no debugger, and the C library that Python brings.
-            # Each os.stat() would wait for the mount manager, which makes imports much slower.
-            WINEDLLOVERRIDES="mscoree=;mshtml=;winedbg.exe=;ucrtbase=n,b;mountmgr.sys=",
+            WINEDLLOVERRIDES=";".join(self.OVERRIDES),
             KMP_AFFINITY="disabled",  # Wine lacks a call that torch's OpenMP makes for this.
         )
         try:
