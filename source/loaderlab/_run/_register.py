@@ -53,6 +53,11 @@ class Register:
     def length_of(self, loader: Loader) -> int | None:
         return self._lengths.get(id(loader.original()))
 
+    def will_time(self, original: DataLoader) -> bool:
+        """Whether the next pass can have timed batches, and so is worth profiling."""
+        known = self._loaders.get(id(original))
+        return self.budget.timed > 0 and not (known and self._timed[known.key] >= _TIMED_A_KIND)
+
     def begin(self, original: DataLoader, start_up: float) -> Pass | None:
         loader = self._loaders.get(id(original)) or self._add(original)
         if loader is None:

@@ -161,7 +161,7 @@ class Session:
         stamper = Stamper(
             batched=loader.batch_sampler is not None,
             iterable=isinstance(loader.dataset, IterableDataset),
-            profile=self._register.budget.timed > 0,
+            profile=self._register.will_time(loader),
         )
         return ClueHook(stamper, follows_draws=_describe.rank_of(loader)[1] > 1)
 
