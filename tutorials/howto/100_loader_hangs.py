@@ -254,7 +254,7 @@ class Blurred(Remote):
 
 
 has_own_pool = ON_LINUX and "pthreads" in cv2.getBuildInformation()
-if has_own_pool:
+if has_own_pool and cv2.getNumberOfCPUs() > 1:
     cv2.setNumThreads(4)  # The default on a machine with four cores.
     blur()  # For example, you look at one sample before training.
     wait_for_idle_threads()
@@ -262,9 +262,7 @@ if has_own_pool:
 
     assert calls[0] == "use_one_thread"
 else:
-    print(
-        "Skipped: this OpenCV does not use its own thread pool, or this is not Linux."
-    )
+    print("Skipped: this needs Linux, two cores, and an OpenCV with its own threads.")
 
 # %%
 # The fix is to turn the threads off in the *main* process, before any worker starts. Put
