@@ -4,16 +4,18 @@ import multiprocessing
 import operator
 import os
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from loaderlab import check
-from loaderlab.checks._sandbox import copies, isolate, launch
+from loaderlab.checks._sandbox import copies, isolate, launch, sessions
 from loaderlab.checks._settings import Settings
 from loaderlab.toy import ToyDataset
-from tests.checks.helpers import AMPLE, codes, skipped_codes
+from tests.checks.helpers import AMPLE, codes, needs_fork, skipped_codes
 
 pytestmark = pytest.mark.timeout(900)
 only_without_fork = pytest.mark.skipif(
@@ -58,6 +60,37 @@ def test_a_spawned_leader_stays_until_a_module_could_remember_a_session(tmp_path
 def test_code_that_travels_by_value_keeps_its_file_name():
     copy = copies.load(copies.private_copy(lambda: None, by_value=True))
     assert copy.__code__.co_filename == __file__
+
+
+def test_a_semaphore_is_copied_where_it_cannot_be_counted(monkeypatch):
+    def as_on_macos(self):
+        raise NotImplementedError
+
+    monkeypatch.setattr("multiprocessing.synchronize.Semaphore.get_value", as_on_macos)
+    original = multiprocessing.Semaphore(1)
+    copy = copies.load(copies.private_copy(original, by_value=True))
+    assert copy.acquire(block=False) and original.acquire(block=False)
+
+
+@needs_fork
+def test_ending_a_session_leaves_no_shared_memory_under_the_strategy_of_macos():
+    def share(pipe):
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        storage = torch.UntypedStorage(8).share_memory_()
+        pipe.send(storage._share_filename_cpu_()[1].decode())
+        time.sleep(600)
+
+    ours, theirs = multiprocessing.Pipe()
+    (child := multiprocessing.get_context("fork").Process(target=share, args=[theirs])).start()
+    block, leader = Path(f"/dev/shm/{ours.recv()}"), psutil.Process(child.pid)
+    family = [leader, *leader.children()]
+    assert block.exists()
+    sessions.kill(family[::-1])
+    child.join()
+    until = time.monotonic() + 60
+    while block.exists() and time.monotonic() < until:
+        time.sleep(0.05)
+    assert not block.exists()
 
 
 @only_without_fork

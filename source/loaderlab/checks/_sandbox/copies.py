@@ -91,7 +91,7 @@ class _Copier(_Sender):
         if issubclass(cls, SimpleCData):
             return _share_again, (cls, None, bytes(obj))
         if issubclass(cls, synchronize.Semaphore):
-            return _make, (cls.__name__, obj.get_value())
+            return _make, (cls.__name__, _count_of(obj))
         if issubclass(cls, (synchronize.SemLock, synchronize.Condition)):
             return _make, (cls.__name__,)
         return NotImplemented
@@ -142,6 +142,13 @@ def _share_again(ctype: Any, length: int | None, content: bytes) -> Any:
     raw: Any = sharedctypes.RawArray(ctype, length) if length else sharedctypes.RawValue(ctype)
     ctypes.memmove(ctypes.addressof(raw), content, len(content))
     return raw
+
+
+def _count_of(semaphore: synchronize.Semaphore) -> int:
+    try:
+        return semaphore.get_value()
+    except NotImplementedError:  # macOS cannot tell. With one permit, the copy can be used.
+        return 1
 
 
 def _make(name: str, *args: Any) -> Any:

@@ -181,12 +181,20 @@ class Session:
 
 def kill(processes: list[psutil.Process]) -> None:
     """Kill these processes, and wait a moment until none can do anything more."""
+    processes = [each for each in processes if not _frees_shared_memory(each)]
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
     until = time.monotonic() + 2
     while any(map(_is_alive, processes)) and time.monotonic() < until:
         time.sleep(0.002)
+
+
+def _frees_shared_memory(process: psutil.Process) -> bool:
+    """On macOS, torch starts a helper that frees the memory of killed processes, and then ends."""
+    with contextlib.suppress(psutil.Error):
+        return process.name() == "torch_shm_manager"
+    return False
 
 
 def _is_alive(process: psutil.Process) -> bool:
