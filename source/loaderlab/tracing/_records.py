@@ -92,7 +92,8 @@ class Summary:
         largest_cost: The key of the largest of these; ``None`` if no batch came.
         suggested_workers: The smallest ``num_workers`` that should be about as fast as any, for
             this step and the CPUs that the process may use; ``None`` if no batch came. It is an
-            estimate that assumes that the storage can serve more readers, so measure again.
+            estimate, which assumes that no other program needs those CPUs and that the storage
+            can serve more readers. So measure again after you change the setting.
     """
 
     seconds: float
