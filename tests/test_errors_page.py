@@ -422,7 +422,10 @@ def test_message_is_provoked(label, tmp_path, monkeypatch, capfd):
     process.kill()
     process.join()
     stderr = capfd.readouterr().err
-    assert_on_page(label, stderr)
+    if label == "timeout-without-workers" and torch.__version__ < "2.10":
+        assert "assert self._timeout == 0" in stderr and stderr.endswith("AssertionError\n")
+    else:
+        assert_on_page(label, stderr)
     if label == "bus-error":  # the worker prints one message, and the main process the other
         assert all(says(stderr, message) for message in messages(label)), stderr
 
@@ -473,6 +476,9 @@ def test_shared_memory():
     if not shutil.which("unshare") or run(*private, "true").returncode:
         pytest.skip("cannot make a private mount namespace with a small /dev/shm")
     result = run(*private, sys.executable, "-c", FILLING_SCRIPT)
+    if torch.__version__ < "2.10":
+        assert_on_page("bus-error", result.stderr)
+        return
     assert_on_page("shared-memory", result.stdout)
     # With a collate_fn of one's own, only the worker prints it, and the loop keeps waiting.
     assert_on_page("shared-memory", result.stderr)
