@@ -71,6 +71,10 @@ def make_loader(dataset, **options):
 # Folded: start() returns iter(loader) when all the workers are running
 import functools
 
+# On macOS, torch starts a helper process for the first shared tensor, and can hang if
+# a worker ends at that moment. So we make one before any worker exists.
+torch.zeros(1).share_memory_()
+
 
 def report_start(started, worker_id):
     started.release()
