@@ -6,12 +6,15 @@ import os
 import sys
 import sysconfig
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import CodeType, FrameType, MethodType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils.data import Dataset
+
+from loaderlab.tracing._frames import Stack
 
 if TYPE_CHECKING:
     from loaderlab.tracing._records import Batch
@@ -59,7 +62,7 @@ class Place(NamedTuple):
     is_users: bool = False
 
 
-def locate(stack: list[tuple[FrameType, int]], phase: str) -> Place:
+def locate(stack: Stack, phase: str, owner_of: Callable[[FrameType], Any]) -> Place:
     """The place to blame for a stack of frames and their lines, which starts at torch's fetcher.
 
     The innermost of these wins: a line of the user's, or a transform. But what a transform calls
@@ -78,7 +81,7 @@ def locate(stack: list[tuple[FrameType, int]], phase: str) -> Place:
             in_container = False
         elif in_transform == "library" or _is_plumbing(code.co_filename):
             continue
-        elif code.co_name in _CALLS and (called := _self(frame)) is not None:
+        elif code.co_name in _CALLS and (called := owner_of(frame)) is not None:
             kind = type(called)
             if _holds_transforms(called):
                 in_container = True
@@ -89,7 +92,9 @@ def locate(stack: list[tuple[FrameType, int]], phase: str) -> Place:
                 place = Place(kind.__name__)
         elif place.is_users:
             continue
-        elif code.co_name in _READS and issubclass(kind := type(_self(frame)), Dataset):
+        elif code.co_name in _READS and issubclass(
+            kind := _class_of(frame, owner_of(frame)), Dataset
+        ):
             place = Place(f"{kind.__name__}.{code.co_name}", code.co_filename, line)
         elif place.name == UNSEEN[phase]:
             place = Place(_function(code))
@@ -151,17 +156,10 @@ def _is_plumbing(file: str) -> bool:
     return file.startswith(_HOOKS) or file.endswith(os.path.join("_utils", "fetch.py"))
 
 
-def _self(frame: FrameType) -> Any:
-    """The object of a library's method. A base class's code does not say which subclass runs.
-
-    Never call this on the user's frames: before Python 3.13, ``f_locals`` keeps a reference to
-    every local variable, and undoes what was assigned in a debugger. Without the GIL, reading
-    another thread's variables is not safe at all.
-    """
-    is_debugged = isinstance(frame.f_trace, MethodType)  # as by pdb, but not by coverage.py
-    if is_debugged or not getattr(sys, "_is_gil_enabled", lambda: True)():
-        return None
-    return frame.f_locals.get("self")
+def _class_of(frame: FrameType, owner: object) -> type:
+    """The class of a method's object. If the object is not known, the one that defines the code."""
+    defining = frame.f_globals.get(frame.f_code.co_qualname.partition(".")[0])
+    return defining if owner is None and isinstance(defining, type) else type(owner)
 
 
 def _holds_transforms(called: object) -> bool:

@@ -2,22 +2,20 @@
 
 The existing profilers do not fit. pyinstrument and cProfile install the interpreter's profile
 hook, which removes the user's own profiler and slows every call: pyinstrument doubles the time of
-``DataFrame.iloc``. A timer signal reaches only the
-main thread, is missing on Windows, and may be in use. py-spy needs the right to debug a process.
+``DataFrame.iloc``. A timer signal reaches only the main thread, is missing on Windows, and may be
+in use. py-spy needs the right to debug a process.
 So one thread looks at the loading thread's stack, at random moments of wall time.
 """
 
 import contextlib
 import functools
-import gc
-import operator
 import os
 import random
 import sys
 import threading
 from time import perf_counter, thread_time
-from types import FrameType
 
+from loaderlab.tracing._frames import Owners, current_frames, stack_below
 from loaderlab.tracing._hotspots import Place, locate
 
 #: Seconds for each phase ("fetch" or "collate") and place.
@@ -39,16 +37,18 @@ _IDLE_SECONDS = 0.5
 class Profile:
     """The samples of one batch. The function that makes it must also call ``stop``."""
 
-    __slots__ = ("phase", "root", "samples", "since", "thread")
+    __slots__ = ("owners", "phase", "root", "samples", "since", "thread")
 
     def __init__(self) -> None:
         self.samples: Samples = {}
+        self.owners: Owners | None = None  # Most short batches get no sample.
         self.phase, self.since = "fetch", perf_counter()
         self.thread, self.root = threading.get_ident(), id(sys._getframe(1))
         _sampler.add(self)
 
     def stop(self) -> Samples:
         _sampler.remove(self)
+        self.owners = None
         return self.samples.copy()
 
 
@@ -135,13 +135,15 @@ class _Sampler:
                         return
 
     def _sample(self, delay: float, due: float) -> None:
-        frames, now = _current_frames(), perf_counter()
+        frames, now = current_frames(), perf_counter()
         for profile in self._profiles.copy():
-            phase, stack = profile.phase, _stack(frames.get(profile.thread), profile.root)
+            phase, stack = profile.phase, stack_below(frames.get(profile.thread), profile.root)
             if stack is None:
                 continue
+            owners = profile.owners = profile.owners or Owners()
+            owners.keep_only(stack)
             try:
-                key = phase, locate(stack, phase)
+                key = phase, locate(stack, phase, owners.of)
             except Exception:  # An odd object on the stack costs one sample, and prints nothing.
                 continue
             # A long call that holds the GIL makes this sample late, and it gets that time too.
@@ -154,30 +156,6 @@ def _ask_for_exact_timers() -> None:
     path = f"/proc/{threading.get_native_id()}/timerslack_ns"
     with contextlib.suppress(OSError), open(path, "r+b", buffering=0) as file:
         file.write(b"1")
-
-
-def _current_frames() -> dict[int, FrameType]:
-    if sys.version_info >= (3, 12) or not gc.isenabled():
-        return sys._current_frames()
-    # Python 3.11 can deadlock if it collects garbage in this call (CPython issue 106883). There
-    # is no bytecode between the three calls, so no other thread sees the collector turned off.
-    calls = (gc.disable, sys._current_frames, gc.enable)
-    return list(map(operator.call, calls))[1]  # type: ignore[return-value]
-
-
-def _stack(frame: FrameType | None, root: int) -> list[tuple[FrameType, int]] | None:
-    """The frames below ``root`` with their lines, outermost first; ``None`` if it has returned."""
-    stack = []
-    while frame is not None and id(frame) != root:
-        line = frame.f_lineno or frame.f_code.co_firstlineno
-        stack.append((frame, line))
-        frame = frame.f_back
-    if frame is None:
-        return None
-    # Python hands over the GIL on entering a function. The time before that was its caller's.
-    if stack and stack[0][0].f_lasti <= 4 and stack[0][1] == stack[0][0].f_code.co_firstlineno:
-        del stack[0]
-    return stack[::-1]
 
 
 _sampler = _Sampler()
