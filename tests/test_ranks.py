@@ -1,6 +1,11 @@
+import contextlib
+import functools
 import multiprocessing
 import os
+import subprocess
+import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -70,3 +75,23 @@ def test_a_failure_is_reported_and_leaves_no_process(function, options, error, m
     with pytest.raises(error, match=message):
         run_ranks(function, **options)
     assert set(multiprocessing.active_children()) <= before
+
+
+def start_a_child_and_wait(file):
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    file.write_text(str(child.pid))
+    file.with_name("started").touch()
+    child.wait()
+
+
+def test_a_rank_that_is_stopped_takes_its_children_along(tmp_path, monkeypatch):
+    def until_it_has_started(pipes, seconds):
+        while not (tmp_path / "started").exists():
+            time.sleep(0.05)
+        return []
+
+    monkeypatch.setattr("loaderlab.ranks.wait", until_it_has_started)
+    with pytest.raises(TimeoutError):
+        run_ranks(functools.partial(start_a_child_and_wait, tmp_path / "pid"), num_replicas=1)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        psutil.Process(int((tmp_path / "pid").read_text())).wait(60)

@@ -1,5 +1,6 @@
 """Run a function on several ``torch.distributed`` ranks, from a script or a notebook."""
 
+import contextlib
 import gc
 import itertools
 import multiprocessing
@@ -12,6 +13,7 @@ import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import psutil
@@ -147,11 +149,24 @@ def _start_ranks(function: Callable[[], Any], size: int, timeout: float) -> list
                 process.join(max(0, deadline - time.monotonic()))
         finally:
             for process in processes:
-                process.kill()
-                process.join()
+                _stop(process)
             for pipe in pipes:
                 pipe.close()
     return [outcomes[rank] for rank in range(size)]
+
+
+def _stop(rank: BaseProcess) -> None:
+    """Kill a rank and its workers. One that is still starting would not notice the rank's end."""
+    workers: list[psutil.Process] = []
+    with contextlib.suppress(psutil.Error):
+        if rank.is_alive():
+            workers = psutil.Process(rank.pid).children(recursive=True)
+    rank.kill()
+    for worker in workers:
+        with contextlib.suppress(psutil.Error):
+            if worker.name() != "torch_shm_manager":  # It frees their memory, and then ends.
+                worker.kill()
+    rank.join()
 
 
 def _be_rank(

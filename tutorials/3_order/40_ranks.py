@@ -154,7 +154,7 @@ def try_seeds():
     }
 
 
-rank_0, rank_1 = run_ranks(try_seeds)
+rank_0, rank_1 = run_ranks(try_seeds, timeout=600)
 print_table(
     ["rank added to", "rank 0", "rank 1"],
     [[name, rank_0[name], rank_1[name]] for name in rank_0],

@@ -69,7 +69,7 @@ def load_both_ways():
     ]
 
 
-ranks = run_ranks(load_both_ways)
+ranks = run_ranks(load_both_ways, timeout=600)
 
 # %%
 
