@@ -15,6 +15,8 @@ from loaderlab.storage import DataSaver, WaldoDataset
 METHODS = multiprocessing.get_all_start_methods()
 needs_fork = pytest.mark.skipif("fork" not in METHODS, reason="needs fork")
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes or limits")
+# By default, Windows limits a whole path to 260 characters.
+LONG_NAME = "n" * (100 if os.name == "nt" else 250)
 
 WITH_CLASSES = ("img", "mask", "object_class")
 # Each of item()'s two files has a header of 128 bytes, and a flag byte in the cache.

@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as arrays
 
 from loaderlab.storage import DataSaver, WaldoDataset
 from tests.storage.helpers import (
+    LONG_NAME,
     WITH_CLASSES,
     fields_of,
     item,
@@ -61,7 +62,7 @@ TRICKY = ["txt", "npy", "img", "IMG", "a.b", "b", "B", "é", "e\u0301", "..", "a
 @given(
     st.lists(
         st.tuples(
-            st.sampled_from(["a", "a.a", "a.b", "a.img", "index", "names", "n" * 245]),
+            st.sampled_from(["a", "a.a", "a.b", "a.img", "index", "names", LONG_NAME[:245]]),
             st.lists(st.sampled_from(TRICKY) | st.text(), max_size=3, unique=True),
         ),
         max_size=4,

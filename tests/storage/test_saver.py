@@ -17,6 +17,7 @@ from PIL import Image
 
 from loaderlab.storage import DataSaver, WaldoDataset
 from tests.storage.helpers import (
+    LONG_NAME,
     in_forked_child,
     item,
     needs_fork,
@@ -83,7 +84,7 @@ def test_a_name_is_refused_or_comes_back_exactly(names):
 
 
 def test_unusual_but_plain_names_are_accepted(tmp_path):
-    names = ["страница 1", "می\u200cشود", "a.img", "a", ".x", "x.", "#1", "console", "n" * 250]
+    names = ["страница 1", "می\u200cشود", "a.img", "a", ".x", "x.", "#1", "console", LONG_NAME]
     write(tmp_path, dict.fromkeys(names, 1))
     assert list(read(tmp_path)) == names
 
