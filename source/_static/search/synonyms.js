@@ -106,4 +106,7 @@ end of epoch, exhausted, runs out, StopIteration
 lazy, on the fly, on demand
 start, begin, startup
 several, multiple
+max tokens, token budget, tokens per batch, dynamic batch size, dynamic batching
+io bound, storage bound, waiting for storage, slow storage
+specify order, custom order, own order, fixed order, sampler
 `;
