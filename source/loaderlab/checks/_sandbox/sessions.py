@@ -224,7 +224,9 @@ def _stack(base: Path, pid: int | None = None) -> str:
             time.sleep(0.02)
             if " in call\n" in file.read_text(errors="replace"):
                 break
-    last = file.read_text(errors="replace").rpartition("(most recent call first):")[2]
+    # After a crash, Python 3.14 adds the stack of the C code.
+    stacks = file.read_text(errors="replace").partition("Current thread's C stack")[0]
+    last = stacks.rpartition("(most recent call first):")[2]
     frames = []
     for path, line, function in re.findall(r'File "(.*)", line (\d+) in (.*)', last):
         if path.startswith(CHECKER.encode("ascii", "backslashreplace").decode()):
