@@ -25,7 +25,9 @@ def becomes_empty():
     while used() > MIB // 4 and time.monotonic() < deadline:
         time.sleep(0.02)
     # A living loader's semaphores take a page each, and their names are removed under fork.
-    assert used() <= MIB // 4 and not os.listdir("/dev/shm"), (used(), os.listdir("/dev/shm"))
+    # The OpenMP library of conda-forge's torch keeps a small file of its own there.
+    names = [name for name in os.listdir("/dev/shm") if not name.startswith("__KMP_")]
+    assert used() <= MIB // 4 and not names, (used(), names)
 
 
 def load(dataset, collate=default_collate, **options):

@@ -220,7 +220,7 @@ def test_the_pinning_thread_copies_a_batch_and_frees_its_slot(monkeypatch):
     # torch's own thread runs. What needs an accelerator is replaced, and pinning is a copy.
     seen = []
 
-    def pin(tensor):
+    def pin(tensor, device=None):  # torch 2.9 passes the device
         seen.append((threading.current_thread(), slot_of(tensor)))
         return tensor.clone()
 
