@@ -11,7 +11,6 @@ follow a fork there, Arm processors, and MPS.
 import copyreg
 import errno
 import os
-import resource
 import sys
 import sysconfig
 import types
@@ -76,6 +75,7 @@ def imitate():
     sys.__class__ = Sys  # before multiprocessing chooses its default
     copyreg.pickle(Sys, lambda _: (__import__, ("sys",)))  # as cloudpickle does for a module
     import _posixshmem
+    import resource
     from multiprocessing import queues, synchronize
 
     import psutil
