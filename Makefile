@@ -32,10 +32,9 @@ test: .venv/storage.done .venv/test.done
 	$(BIN)/python -m pytest -n 2 tests/checks
 	$(BIN)/python -m pytest -n 2 --dist loadgroup --ignore=tests/checks
 
-# The package's tests, without the lessons, the site or a browser.
+# The package's tests, without the lessons, the site, a browser or the slowest files.
 test-quick: .venv/storage.done .venv/test.done
-	$(BIN)/python -m pytest -n 2 --dist loadgroup \
-		--ignore=tests/test_tutorials.py --ignore=tests/lessons --ignore=tests/site
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --quick
 
 test-all: .venv/storage.done .venv/test.done
 	$(BIN)/python -m pytest tests/test_tutorials.py --all-combinations --lessons "$$LESSONS"

@@ -14,8 +14,22 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+#: What --quick leaves out: the course's pages, and the files whose cases take seconds each.
+SLOW = """
+lessons site test_tutorials test_howto test_puzzles test_recipes test_model_recipes
+test_errors_page test_torchrun test_frameworks run/test_libraries run/test_ranks run/test_endings
+checks/test_fixes checks/test_start_methods checks/test_randomness checks/test_other_libraries
+checks/test_streams checks/test_mutation checks/test_writes checks/test_files checks/test_harmless
+"""
+
+
+def pytest_ignore_collect(collection_path, config):
+    name = collection_path.with_suffix("").as_posix().rpartition("/tests/")[2]
+    return (config.getoption("quick") and name in SLOW.split()) or None
+
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the pages and the slow files")
     parser.addoption(
         "--all-combinations",
         action="store_true",
