@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 
+import psutil
 import pytest
 import threadpoolctl
 from torch.utils.data import DataLoader
@@ -55,7 +56,9 @@ def fixed_options(verdict):
 
 
 needs_linux_and_two_cpus = pytest.mark.skipif(
-    not os.path.exists("/proc/self/schedstat") or len(os.sched_getaffinity(0)) < 2,
+    not psutil.LINUX
+    or not os.path.exists("/proc/self/schedstat")
+    or len(os.sched_getaffinity(0)) < 2,
     reason="needs Linux and two CPUs",
 )
 

@@ -41,7 +41,7 @@ def pinned(monkeypatch):
     """The tensors that came out of ``Tensor.pin_memory``, which needs an accelerator."""
     results = []
 
-    def stand_in(tensor):
+    def stand_in(tensor, device=None):  # torch 2.9 passes the device
         results.append(tensor.clone())
         return results[-1]
 

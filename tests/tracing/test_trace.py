@@ -19,6 +19,9 @@ from tests.tracing.datasets import Failing, Noisy, Stream, Tagged, tag_dataset
 def no_worker_left():
     before = set(multiprocessing.active_children())
     yield
+    if torch.__version__ < "2.14":  # It may terminate a slow worker, and not wait for its end.
+        for worker in set(multiprocessing.active_children()) - before:
+            worker.join(30)
     assert set(multiprocessing.active_children()) <= before
 
 

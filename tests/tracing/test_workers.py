@@ -4,6 +4,7 @@ import math
 import os
 from dataclasses import replace
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +17,9 @@ from loaderlab.tracing._workers import measure_load, suggest, usable_cpus
 from tests.tracing import slow_datasets as slow
 from tests.tracing.records import made_up_run
 
-on_linux = pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux")
+on_linux = pytest.mark.skipif(
+    not (psutil.LINUX and os.path.exists("/proc/self/schedstat")), reason="needs Linux"
+)
 
 
 @pytest.mark.parametrize("workers, slowed", [(0, 1), (0, 3), (2, 1), (32, 4)])
