@@ -9,7 +9,7 @@ from loaderlab import check, watch
 from loaderlab.checks._check import examine
 from loaderlab.checks._rules.ranks import Share, Sharing, judge
 from loaderlab.checks._settings import Settings
-from tests.checks.helpers import AMPLE, Rows, case, load, needs_fork
+from tests.checks.helpers import AMPLE, Rows, Stream, case, load, needs_fork
 
 
 @case("same-order", says="itertools.cycle")
@@ -24,6 +24,28 @@ def test_cycle_over_a_fixed_order():
     watched = watch(load(Rows()))
     list(itertools.islice(itertools.cycle(watched), 10))
     return watched
+
+
+def two_epochs(items):
+    watched = watch(load(Stream(lambda *_: items())))
+    for _ in range(2):
+        list(watched)
+    return watched
+
+
+@case("same-order", says="the same seed")
+def test_a_stream_that_shuffles_with_a_fixed_seed():
+    return two_epochs(lambda: np.random.default_rng(0).permutation(32).tolist())
+
+
+@case()
+def test_a_stream_that_shuffles_anew():
+    return two_epochs(lambda: np.random.permutation(32).tolist())
+
+
+@case()
+def test_a_stream_that_makes_its_data_from_a_fixed_seed():
+    return two_epochs(lambda: np.random.default_rng(0).integers(999, size=32).tolist())
 
 
 @needs_fork

@@ -43,6 +43,7 @@ def test_the_script_trains_to_the_same_weights_and_sees_the_same_start(checked):
         ("folds", []),
         ("stream_without_set_epoch", ["same-order"]),
         ("stream_with_set_epoch", []),
+        ("stream_with_a_fixed_seed", ["same-order"]),
         ("stream_in_order", []),
         ("cache_after_augmentation", ["frozen-randomness?"]),
         ("stream_that_is_read_once", []),
@@ -82,6 +83,7 @@ def test_the_trace_has_a_process_for_each_loader(checked):
     [
         ("cycle", ["same-order"]),
         ("cycle_beside_a_longer_loader", ["same-order"]),
+        ("cycle_in_a_fixed_order", ["same-order?"]),
         ("forever", []),
         ("forgotten_set_epoch", ["same-order"]),
         ("set_epoch", []),

@@ -118,6 +118,7 @@ def intent_of(loader: data.DataLoader) -> dict[str, Any]:
     )
     source = own[-1].get("data_source", own[-1].get("dataset"))
     is_whole = isinstance(inner, _WHOLE) and length_of(source) == length_of(loader.dataset)
+    told = [loader.dataset] if _is_stream(loader) else samplers
     return {
         "iterable": _is_stream(loader),
         "divisions": divisions,
@@ -127,7 +128,7 @@ def intent_of(loader: data.DataLoader) -> dict[str, Any]:
             for each in own
         ),
         "shuffles": isinstance(inner, _RANDOM) or any(each.get("shuffle") is True for each in own),
-        "by_epoch": _is_stream(loader) or any(hasattr(type(s), "set_epoch") for s in samplers),
+        "by_epoch": any(hasattr(type(each), "set_epoch") for each in told),
         "by_accelerate": any(type(s).__module__.startswith("accelerate.") for s in samplers),
     }
 

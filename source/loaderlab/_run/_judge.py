@@ -90,15 +90,20 @@ def _judge_alone(entry: Entry, checks: bool) -> Verdicts:
         elif each not in waits:
             yield each
     if entry.role != "evaluation":
-        # Without a check, the sampler's type says whether the order is meant to change.
-        is_known = any("same-order" in each.codes for each in own)
-        yield from _judge_order(
-            entry, bool(waits) if is_known else entry.about["intent"]["shuffles"]
-        )
+        # Unless the check has seen a fixed order, the sampler's type says if it should change.
+        is_fixed = passed("same-order") in own
+        shuffles = bool(waits) or (entry.about["intent"]["shuffles"] and not is_fixed)
+        yield from _judge_order(entry, shuffles)
     elif checks:
         yield from _judge_split(entry)
     if entry.about["settings"]["num_workers"]:
         yield from judge_threads(entry.run())
+    yield from _judge_failures(entry, own)
+
+
+def _judge_failures(entry: Entry, checked: list[Verdict]) -> Verdicts:
+    """What went wrong in the real loop, unless the check has explained it."""
+    is_explained = any(each.state == "finding" and "error" in each.codes for each in checked)
     for each in entry.loaders:
         counts = [one.tally.batches for one in each.passes if one.tally.finished]
         if counts and counts[0] and not counts[-1]:
@@ -106,7 +111,7 @@ def _judge_alone(entry: Entry, checks: bool) -> Verdicts:
             yield found("missing-samples", message, _START_ANEW)
         if re.search("killed by signal|exited unexpectedly", each.error):  # perhaps by the user
             yield skipped("sample-error", each.error)
-        elif each.error and not any(v.state == "finding" and "error" in v.codes for v in own):
+        elif each.error and not is_explained:
             code = "stalled" if "DataLoader timed out" in each.error else "sample-error"
             yield found(code, each.error, "# The traceback that the script printed shows the line.")
 
@@ -129,10 +134,10 @@ def _of_check(entry: Entry, check: dict[str, Any]) -> Verdicts:
 
 
 def _judge_order(entry: Entry, shuffles: bool) -> Verdicts:
-    if not shuffles:
-        return
     if any("cycled" in each.events for each in entry.loaders):
-        yield order.replayed()
+        yield order.replayed()._replace(state="finding" if shuffles else "advice")
+        return
+    if not shuffles:
         return
     passes = [(loader.process, one) for loader in entry.loaders for one in loader.passes]
     passes = [pair for pair in passes if pair[1].tally.updates] or passes

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from common import Learner, Rows, Stream, run_cases
-from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
 
 import loaderlab
 
@@ -60,6 +60,15 @@ def case_stream_without_set_epoch():
 def case_stream_with_set_epoch():
     stream = Stream(32, shuffle=True)
     Learner().train(DataLoader(stream, 8), 3, stream.set_epoch)
+
+
+class Seeded(IterableDataset):
+    def __iter__(self):
+        return iter(Stream(32, shuffle=True))
+
+
+def case_stream_with_a_fixed_seed():
+    Learner().train(DataLoader(Seeded(), 8), 2)
 
 
 def case_stream_in_order():

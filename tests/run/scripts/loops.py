@@ -32,6 +32,10 @@ def case_cycle_beside_a_longer_loader():
         learner.step(*batches)
 
 
+def case_cycle_in_a_fixed_order():
+    Learner().train(itertools.islice(itertools.cycle(DataLoader(Rows(32), 8)), 12))
+
+
 def case_forever():
     def forever(loader):
         while True:

@@ -28,6 +28,14 @@ for epoch in range(epochs):
 _SEED_ONCE = """\
 generator = torch.Generator().manual_seed(0)  # seed once, not in each epoch or in __iter__
 DataLoader(..., sampler=RandomSampler(dataset, generator=generator))"""
+_SEED_BY_EPOCH = """\
+def set_epoch(self, epoch):  # Call this before each pass over the loader.
+    self.epoch = epoch
+
+def __iter__(self):
+    generator = random.Random(self.seed + self.epoch)  # and shuffle with this
+    ..."""
+_FEW_ITEMS = 5
 _NEW_PASSES = """\
 def forever(loader):  # in place of itertools.cycle(loader)
     while True:
@@ -102,6 +110,8 @@ def _judge_watched(order: sampler.Order, owner: str, settings: Settings) -> Verd
         return skipped(_CODE, f"epochs of {len(keys)} samples can agree by chance.")
     example = "" if settings.iterable else f", {show(keys)}"
     message = f"Epochs {earlier} and {later} of your loop had the same order{example}:"
+    if order.shuffles == "always" and settings.iterable:
+        return fixed_seed()
     if order.shuffles == "always":
         return found(_CODE, f"{message} the seed is reset each epoch.", _SEED_ONCE)
     return found(_CODE, f"{message} {owner}.set_epoch() was not called.", _SET_EPOCH.format(owner))
@@ -121,9 +131,13 @@ def _beginnings(probe: Probe) -> list[list[Digests]]:
         if epoch is not None:
             hooks.call_hooks(probe.roots, epoch)
         generators.pin(generators.sources({}), turn)
-        items = map(digests, itertools.islice(probe.call("iter(dataset)", iter, probe.dataset), 32))
-        seen.append(probe.call("the stream", list, items))
+        seen.append(_beginning(probe))
     return seen
+
+
+def _beginning(probe: Probe) -> list[Digests]:
+    items = map(digests, itertools.islice(probe.call("iter(dataset)", iter, probe.dataset), 32))
+    return probe.call("the stream", list, items)
 
 
 def judge_stream(seen: list[list[Digests]], settings: Settings) -> Verdicts:
@@ -148,7 +162,43 @@ def judge_stream(seen: list[list[Digests]], settings: Settings) -> Verdicts:
     yield passed(_CODE)
 
 
+def observe_seed(sandbox: Sandbox) -> bool:
+    """Whether a stream that cannot be told the epoch shuffles, and always in the same way."""
+    reading.keys(sandbox)
+    if reading.epoch_hooks(sandbox):
+        return False
+    return sandbox.results("comparing two passes", _shuffles_alike)[0]
+
+
+def _shuffles_alike(probe: Probe) -> bool:
+    seen: list[list[Digests]] = []
+
+    def one_pass() -> None:
+        seen.append(_beginning(probe))
+
+    shuffles = sampler.draws_numbers(one_pass, [probe.dataset], to_shuffle=True)
+    one_pass()
+    return shuffles and seen[0] == seen[1] and len(seen[0]) > _FEW_ITEMS
+
+
+def judge_seed(is_fixed: bool, settings: Settings) -> Verdicts:
+    """For one pass a fixed seed is right, so this needs the real loop."""
+    if is_fixed:
+        yield _not_watched("dataset", settings) or fixed_seed()
+    yield passed(_CODE)
+
+
+def fixed_seed() -> Verdict:
+    message = "The stream shuffles with the same seed in every pass, so the epochs have one order."
+    return found(_CODE, message, _SEED_BY_EPOCH)
+
+
+def _is_watched_stream(settings: Settings) -> bool:
+    return settings.training and settings.iterable and settings.watched is not None
+
+
 RULES = [
+    Rule(_CODE, _is_watched_stream, observe_seed, judge_seed),
     Rule(_CODE, lambda s: s.training and not s.iterable, sampler.observe, judge),
     Rule(_CODE, lambda s: s.training and s.iterable, observe_stream, judge_stream),
 ]

@@ -31,6 +31,7 @@ LARGE = 1_000_000
 _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _STOCK = (*_RANDOM, data.SequentialSampler, data.DistributedSampler)
 _DRAWS = {"randperm", "multinomial", "randint", "rand", "getrandbits", "random"}
+_SHUFFLES = {"shuffle", "permutation", "randperm"}
 _PASSES = 8  # A few rows, or a few random counts, can agree by chance in two passes.
 Batches = list[list[Any]]
 
@@ -278,14 +279,18 @@ def _how_it_shuffles(probe: Probe, top: Any, samplers: list[Any], keys: list[lis
         if differs():
             return "by epoch"
     # A sorted order, or a list that was shuffled once, uses no generator in a pass.
-    return "same seed" if _draws_numbers(differs, samplers) else "never"
+    return "same seed" if draws_numbers(differs, samplers) else "never"
 
 
-def _draws_numbers(one_pass: Callable[[], object], samplers: list[Any]) -> bool:
-    called, known = set[str](), generators.sources({"sampler": samplers})
+def draws_numbers(
+    one_pass: Callable[[], object], owners: list[Any], *, to_shuffle: bool = False
+) -> bool:
+    """With ``to_shuffle``, the code that runs must also name a function that shuffles."""
+    called, named, known = set[str](), set[str](), generators.sources({"sampler": owners})
 
     def spy(frame: Any, event: str, function: Any) -> None:
         called.add(function.__name__ if event == "c_call" else "")
+        named.update(frame.f_code.co_names if to_shuffle and event == "call" else ())
 
     def create(real: Any, *args: Any, **options: Any) -> Any:
         called.add("random")
@@ -301,7 +306,8 @@ def _draws_numbers(one_pass: Callable[[], object], samplers: list[Any]) -> bool:
         sys.setprofile(spy)
         stack.callback(sys.setprofile, None)
         one_pass()
-    return generators.states(known) != before or bool(called & _DRAWS)
+    draws = generators.states(known) != before or bool(called & _DRAWS)
+    return draws and (not to_shuffle or bool(named & _SHUFFLES))
 
 
 def _all_ranks(probe: Probe, sampler: Any, ranks: int) -> tuple[int, int, list[Any]] | None:
