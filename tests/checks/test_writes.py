@@ -399,3 +399,12 @@ class TestWithoutASupervisor:
         check(load(Rows(get)), seconds=2)
         written = [h5py.File(path)["row"].size for path in tmp_path.iterdir()]
         assert written and set(written) == {1024}
+
+
+def test_a_stale_file_of_openmp_is_not_the_users_data():
+    (stale := Path(f"/dev/shm/__KMP_REGISTERED_LIB_test_{os.getpid()}")).touch()
+    try:
+        report = check(load(Rows(lambda i: stale.unlink(missing_ok=True) or i)), seconds=AMPLE)
+        assert report.ok and report.complete and not stale.exists(), str(report)
+    finally:
+        stale.unlink(missing_ok=True)

@@ -55,6 +55,9 @@ HELD: list[tuple[str, list[seccomp.Condition]]] = [
 ]
 _READ_EVENTS = 0x11  # IN_ACCESS | IN_CLOSE_NOWRITE
 _LOCK_FILES = ("lock.mdb", "-lock", "-shm")  # LMDB's and SQLite's readers write these too
+# LLVM's OpenMP, which conda-forge's torch uses, makes this file for each process. If a dead process
+# with the same id has left one, it tries to remove that until it succeeds.
+_OPENMP_MARKER = "/dev/shm/__KMP_REGISTERED_LIB_"
 
 
 class Writes:
@@ -123,6 +126,8 @@ class Writes:
         holds_data = stat.S_ISREG(status.st_mode) or stat.S_ISBLK(status.st_mode)
         if not holds_data and action not in ("remove", "rename", "metadata"):
             return False  # a pipe, a socket or a device
+        if path.startswith(_OPENMP_MARKER):
+            return False
         if (status.st_dev, status.st_ino) in self._inherited:
             return True
         is_ours = path in self._created or path.startswith((self._folder, "/proc/"))
