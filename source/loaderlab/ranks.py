@@ -164,7 +164,8 @@ def _stop(rank: BaseProcess) -> None:
     rank.kill()
     for worker in workers:
         with contextlib.suppress(psutil.Error):
-            if worker.name() != "torch_shm_manager":  # It frees their memory, and then ends.
+            # On macOS, torch's helper frees the shared memory of the others, and then ends.
+            if not (psutil.POSIX and worker.name() == "torch_shm_manager"):
                 worker.kill()
     rank.join()
 

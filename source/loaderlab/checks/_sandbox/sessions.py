@@ -193,7 +193,7 @@ def kill(processes: list[psutil.Process]) -> None:
 def _frees_shared_memory(process: psutil.Process) -> bool:
     """On macOS, torch starts a helper that frees the memory of killed processes, and then ends."""
     with contextlib.suppress(psutil.Error):
-        return process.name() == "torch_shm_manager"
+        return psutil.POSIX and process.name() == "torch_shm_manager"
     return False
 
 
