@@ -28,9 +28,10 @@ storage: .venv/course.done
 	@$(MAKE) --no-print-directory .venv/storage.done
 
 # The checker forks often, which is much quicker before the other tests' libraries are imported.
+# Many tests mostly wait, so three at a time keep two cores busy.
 test: .venv/storage.done .venv/test.done
-	$(BIN)/python -m pytest -n 2 tests/checks
-	$(BIN)/python -m pytest -n 2 --dist loadgroup --ignore=tests/checks
+	$(BIN)/python -m pytest -n 3 tests/checks
+	$(BIN)/python -m pytest -n 3 --dist loadgroup --ignore=tests/checks
 
 # The package's tests, without the lessons, the site, a browser or the slowest files.
 test-quick: .venv/storage.done .venv/test.done

@@ -26,16 +26,15 @@ torch.manual_seed(0)
 data = TensorDataset(torch.randn(100, 4), torch.randn(100, 1))
 train_loader = DataLoader(random_split(data, [80, 20])[0], 10, shuffle=True)
 val_loader = DataLoader(random_split(data, [80, 20])[1], 10)
-model = torch.nn.Linear(4, 1)
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+weights = torch.zeros(4, 1, requires_grad=True)
 
 for epoch in range(2):
     for x, y in train_loader:
-        optimizer.zero_grad()
-        torch.nn.functional.mse_loss(model(x), y).backward()
-        optimizer.step()
+        (x @ weights - y).square().mean().backward()
+        weights.data -= 0.1 * weights.grad
+        weights.grad = None
     with torch.no_grad():
-        error = sum((model(x) - y).abs().sum() for x, y in val_loader)
+        error = sum((x @ weights - y).abs().sum() for x, y in val_loader)
 """
 
 # %%
