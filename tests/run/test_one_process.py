@@ -38,6 +38,7 @@ def test_the_script_trains_to_the_same_weights_and_sees_the_same_start(checked):
 @pytest.mark.parametrize(
     ("case", "codes"),
     [
+        ("score_only_before_training", ["split-overlap"]),
         ("healthy", []),
         ("leak", ["split-overlap", "split-overlap?"]),
         ("folds", []),

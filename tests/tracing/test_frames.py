@@ -21,12 +21,15 @@ def test_no_collection_starts_while_python_makes_the_object_of_a_frame():
     def note_instruction(phase, _):
         # A collection in the middle of `frame.f_back` has that line as the caller of this.
         caller = sys._getframe(1)
-        if phase == "start" and caller.f_code.co_name == "stack_below":
-            reading.append(caller.f_code.co_code[caller.f_lasti])
+        if phase == "start":
+            reading.append(
+                (caller.f_code.co_name, dis.opname[caller.f_code.co_code[caller.f_lasti]])
+            )
 
     (thread := threading.Thread(target=descend, args=(200,))).start()
     arrived.wait(60)
     threshold = gc.get_threshold()
+    gc.enable()
     gc.callbacks.append(note_instruction)
     gc.set_threshold(1)
     try:
@@ -36,8 +39,8 @@ def test_no_collection_starts_while_python_makes_the_object_of_a_frame():
         gc.callbacks.remove(note_instruction)
         release.set()
         thread.join()
-    assert reading and dis.opmap["LOAD_ATTR"] not in reading
     assert gc.isenabled()
+    assert reading and ("stack_below", "LOAD_ATTR") not in reading
 
 
 def test_the_variables_of_a_frame_are_read_once():

@@ -30,6 +30,7 @@ class Checking:
         self._journal = journal
         self._waiting: dict[Loader, DataLoader] = {}  # idle copies, which start no workers
         self._trained: dict[Loader, DataLoader] = {}
+        self._before_training: dict[Loader, DataLoader] = {}  # evaluated with nothing to compare
         self._checked: set[tuple[Any, ...]] = set()
         self._compared: dict[tuple[Any, ...], list[Any]] = {}
         self._counts = Counter[tuple[str, str]]()
@@ -43,6 +44,7 @@ class Checking:
         known = self._trained | self._waiting
         if loaders != list(self._trained) and (now := {k: known[k] for k in loaders if k in known}):
             self._trained = now
+            self._waiting, self._before_training = self._before_training | self._waiting, {}
 
     def run_due(self, is_due: Callable[[Loader], bool], *, late: bool) -> bool:
         """Returns whether any time was spent. A ``late`` check may find the data already gone."""
@@ -60,6 +62,9 @@ class Checking:
                 if self._may("check", loader, _CHECKS_A_LINE):
                     self._examine(loader, copy, None, late=late, training=role != "evaluation")
                     spent = True
+            is_first = not self._trained and len(self._before_training) < _CHECKS_A_LINE
+            if role == "evaluation" and is_first:
+                self._before_training[loader] = copy
             for other, against in self._trained.items() if role == "evaluation" else ():
                 if self._is_new(loader, copy, other, against) and self._may(
                     "comparison", loader, _COMPARISONS_A_LINE

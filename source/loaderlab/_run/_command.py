@@ -12,6 +12,7 @@ import shutil
 import socket
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,9 @@ def run(arguments: Sequence[str], *, out: Path, batches: int | None, check: bool
         verdict = report(status)
     except OSError as error:
         print(f"loaderlab: cannot write the report to {out}: {error}", file=sys.stderr)
+        verdict = 2
+    except Exception:  # A bug of ours must not replace the script's own status.
+        traceback.print_exc()
         verdict = 2
     return exit_as(status) or verdict
 

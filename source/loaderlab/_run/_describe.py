@@ -50,7 +50,12 @@ def rebuilt_from(loader: data.DataLoader, frame: FrameType | None) -> data.DataL
     datasets = (loader.dataset, attributes(loader.dataset).get("dataset"))
     while frame is not None:
         file = frame.f_code.co_filename
-        if not (file.startswith(_PACKAGE) or is_library(file)):
+        # An __init__ of the user's may be that of a subclass, which the library has called.
+        is_users = not (file.startswith(_PACKAGE) or is_library(file))
+        if is_users and frame.f_code.co_name == "__init__":
+            frame = frame.f_back
+            continue
+        if is_users:
             return None
         arguments = inspect.getargvalues(frame)
         for value in map(arguments.locals.get, arguments.args):

@@ -182,7 +182,9 @@ def _judge_split(entry: Entry) -> Verdicts:
     processes = {each.process for each in entry.loaders}
     has_training = any(x.role == "training" for p in processes for x in p.loaders.values())
     if has_training and not any(c["against"] is not None for c in _checks_of(entry)):
-        yield skipped("split-overlap", "it was not read to its end after training had begun.")
+        yield skipped(
+            "split-overlap", "the run ended before it was compared with the training data."
+        )
 
 
 def _judge_ranks(group: list[Entry]) -> Verdicts:

@@ -22,7 +22,11 @@ def _without_collection(read: Callable[[], Any]) -> Any:
     if sys.version_info >= (3, 12) or not gc.isenabled():
         return read()
     # There is no bytecode between the three calls, so no other thread sees the collector off.
-    return list(map(operator.call, (gc.disable, read, gc.enable)))[1]
+    try:
+        return list(map(operator.call, (gc.disable, read, gc.enable)))[1]
+    except BaseException:
+        gc.enable()
+        raise
 
 
 def current_frames() -> dict[int, FrameType]:

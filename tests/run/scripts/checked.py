@@ -23,6 +23,12 @@ class Augmented(Rows):
         return x + random.random() + float(np.random.rand()), y
 
 
+def case_score_only_before_training():
+    rows = Rows(24)
+    val = DataLoader(Subset(rows, range(12, 24)), 4)
+    Learner().score(val).train(DataLoader(Subset(rows, range(16)), 4, shuffle=True))
+
+
 def case_healthy():
     rows, learner = Augmented(40, noise=True), Learner()
     train = DataLoader(rows, 8, shuffle=True, num_workers=2, persistent_workers=True)
