@@ -134,21 +134,30 @@ def test_a_loop_that_keeps_nothing_needs_few_slots(collate, monkeypatch):
     assert count_slots(load(Numbered(50), collate)) <= IN_FLIGHT
 
 
-def open_slots(loader):
-    """The sizes of the slots that the loader's one persistent worker has open."""
-    (worker,) = loader._iterator._workers
-    files = Path(f"/proc/{worker.pid}/fd")
+def slots_in(pid):
     slots = {}
-    for file in files.iterdir():
+    for file in Path(f"/proc/{pid}/fd").iterdir():
         try:
             if (name := os.readlink(file)).startswith("/dev/shm/#"):
                 slots[name] = file.stat().st_size
         except FileNotFoundError:
-            pass  # The worker has just closed it.
-    return list(slots.values())
+            pass  # The process has just closed it.
+    return slots
 
 
-def test_a_worker_lets_go_of_slots_that_are_kept_or_no_longer_needed():
+@pytest.fixture
+def open_slots():
+    """The sizes of the slots that a loader's one persistent worker has made and keeps open."""
+    inherited = slots_in(os.getpid())  # A fork also gets the batches that earlier tests left.
+
+    def sizes(loader):
+        (worker,) = loader._iterator._workers
+        return [size for name, size in slots_in(worker.pid).items() if name not in inherited]
+
+    return sizes
+
+
+def test_a_worker_lets_go_of_slots_that_are_kept_or_no_longer_needed(open_slots):
     sizes = [4 * LARGE] + [LARGE] * 80
     loader = load(Echo(), torch.ones, batch_size=None, sampler=sizes, persistent_workers=True)
     kept = list(loader)
@@ -159,7 +168,7 @@ def test_a_worker_lets_go_of_slots_that_are_kept_or_no_longer_needed():
     assert 0 < len(open_slots(loader)) <= IN_FLIGHT and max(open_slots(loader)) < 8 * LARGE
 
 
-def test_a_batch_with_more_tensors_than_slots():
+def test_a_batch_with_more_tensors_than_slots(open_slots):
     count = _slots.MOST_SLOTS + 5
     loader = load(Numbered(2 * count), list, batch_size=count, persistent_workers=True)
     assert all(map(holds, itertools.chain(*loader), itertools.count()))
