@@ -7,13 +7,13 @@ from typing import Any
 
 from loaderlab._run._merge import Entry, Seen, SeenPass
 from loaderlab.checks._codes import CODES
-from loaderlab.checks._report import Finding, Report
+from loaderlab.checks._report import Report
 from loaderlab.checks._rules import Verdict, Verdicts, found, order, passed, ranks, skipped
 from loaderlab.checks._rules.sampler import Order
 from loaderlab.checks._rules.threads import judge_threads
+from loaderlab.checks._runner import to_report, weightiest
 from loaderlab.checks._settings import Settings
 
-_STATES = ("finding", "advice", "skipped", "passed")
 #: A check that comes after the loop may find the files closed or deleted, and see these.
 _NEED_THE_DATA = {"sample-error", "stalled", "missing-samples", "wrong-length"}
 _START_ANEW = """\
@@ -38,19 +38,9 @@ def judge(entries: list[Entry], *, checks: bool) -> dict[Entry, Report]:
 def _account(entry: Entry, verdicts: list[Verdict]) -> Report:
     checks = [each["report"] for each in _checks_of(entry) if each["against"] is None]
     has_read = entry.tally.batches > 0 and all(each["_has_read"] for each in checks)
-    report, reasons = Report(_has_read=has_read), defaultdict[str, list[str]](list)
-    for code in CODES:
-        if not (own := [each for each in verdicts if code in each.codes.split()]):
-            continue
-        state, _, message, fix = min(own, key=lambda each: _STATES.index(each.state))
-        if state == "skipped":
-            reasons[message].append(code)
-        elif state == "passed":
-            report.passed.append(code)
-        else:
-            entries = report.findings if state == "finding" else report.advice
-            entries.append(Finding(code, message, fix, CODES[code].lesson))
-    report.skipped.extend(f"{', '.join(codes)}: {reason}" for reason, codes in reasons.items())
+    by_code = {code: [each for each in verdicts if code in each.codes.split()] for code in CODES}
+    decided = (weightiest(own)._replace(codes=code) for code, own in by_code.items() if own)
+    report = to_report(decided, has_read=has_read)
     report.skipped.extend(each.message for each in verdicts if not each.codes)
     return report
 
@@ -150,7 +140,7 @@ def _judge_order(entry: Entry, shuffles: bool) -> Verdicts:
         order.judge_loop(sampler, _settings(entry, watched=watched))
         for watched in _orders(entry, epochs)
     ] or [skipped("same-order", "no field of the stream's items tells one item from another.")]
-    verdict = min(verdicts, key=lambda each: _STATES.index(each.state))
+    verdict = weightiest(verdicts)
     if verdict.message == order.TOO_EARLY:
         verdict = skipped("same-order", "the loop did not run two epochs.")
     yield verdict

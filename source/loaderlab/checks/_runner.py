@@ -72,16 +72,29 @@ def account(published: Iterable[tuple[str, Any]], settings: Settings) -> Report:
         for code in rule.codes.split() if _applies(rule, settings) else ():
             own = [each for each in heard.get(position, ()) if code in each.codes.split()]
             by_code.setdefault(code, []).extend(own or [skipped(code, silence)])
-    report, reasons = Report(_has_read=has_read), dict[str, list[str]]()
+    decided = []
     blocked = f"the loader writes to {listed(discarded, 2)}, and the check blocked that."
     for code in filter(by_code.__contains__, CODES):
-        state, _, message, fix = min(by_code[code], key=lambda each: _STATES.index(each.state))
+        state, _, message, fix = weightiest(by_code[code])
         if discarded and code in _NEED_WRITES and state in ("finding", "advice"):
             state, message = "skipped", f"{blocked} This may be why it saw: {message}"
         elif discarded and code == "mutated-data":
             state, message = "skipped", f"{blocked} In your own loop, fetching changes that data."
         elif state == "passed" and not has_read:
             state, message = "skipped", "no sample could be read."
+        decided.append(Verdict(state, code, message, fix))
+    return to_report(decided, has_read=has_read)
+
+
+def weightiest(verdicts: Iterable[Verdict]) -> Verdict:
+    """The one that counts, of several verdicts on one code."""
+    return min(verdicts, key=lambda each: _STATES.index(each.state))
+
+
+def to_report(decided: Iterable[Verdict], *, has_read: bool) -> Report:
+    """The report for one verdict on each code. Codes skipped for one reason share a line."""
+    report, reasons = Report(_has_read=has_read), dict[str, list[str]]()
+    for state, code, message, fix in decided:
         if state == "skipped":
             reasons.setdefault(message, []).append(code)
         elif state == "passed":
