@@ -362,8 +362,9 @@ assert wrong == {"WeightedRandomSampler": [0, 0, 0], "Weighted": [6, 0, 6]}
 # - Check that the ranks get different augmentation, and that your sampler is still in use.
 # - The last validation batches hold repeats. Use ``gather_for_metrics``, or one device.
 #
-# To look for such bugs in a real script, use ``loaderlab run train.py`` (see :doc:`/running`).
-# Next lesson: :doc:`/lessons/3_order/60_resuming`.
+# To look for bugs between ranks in a real script, use ``loaderlab run train.py`` (see
+# :doc:`/running`). It cannot see a replaced sampler, or a stream that is divided twice. Next
+# lesson: :doc:`/lessons/3_order/60_resuming`.
 #
 # Exercises
 # ---------
