@@ -480,6 +480,8 @@ def test_shared_memory():
         assert_on_page("bus-error", result.stderr)
         return
     assert_on_page("shared-memory", result.stdout)
+    if torch.__version__ >= "2.14":
+        assert "No space left on device" in result.stdout
     # With a collate_fn of one's own, only the worker prints it, and the loop keeps waiting.
     assert_on_page("shared-memory", result.stderr)
     assert_on_page("timed-out", result.stderr)

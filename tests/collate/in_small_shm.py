@@ -74,7 +74,7 @@ def full_memory_is_torchs_error_and_no_bus_error():
     try:
         kept.extend(batches)
     except RuntimeError as error:
-        assert "No space left on device" in str(error), error
+        assert "unable to allocate shared memory" in str(error), error
         traceback.clear_frames(error.__traceback__)
     del batches
     for name in Path("/dev/shm").glob("torch_*"):  # torch's failed attempts leave empty files.
