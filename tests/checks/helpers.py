@@ -1,6 +1,7 @@
 """A case is a function that makes a loader, with exactly what the check must say of it."""
 
 import inspect
+import sys
 
 import pytest
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
@@ -10,6 +11,9 @@ from loaderlab.checks._sandbox import isolate
 
 needs_fork = pytest.mark.skipif(
     not isolate.can_fork(), reason="only on Linux does the check fork; see test_without_fork.py"
+)
+not_on_windows = pytest.mark.skipif(
+    sys.platform == "win32", reason="each check would take minutes; see test_without_fork.py"
 )
 #: A budget that a small loader never uses up, however busy the machine.
 AMPLE = 60
@@ -26,7 +30,9 @@ def codes(entries):
 
 
 def skipped_codes(report):
-    return sorted(code for line in report.skipped for code in line.split(":")[0].split(", "))
+    """On macOS, without the code that the check can examine only in a fork."""
+    lines = (line for line in report.skipped if isolate.can_fork() or "cannot fork" not in line)
+    return sorted(code for line in lines for code in line.split(":")[0].split(", "))
 
 
 def case(findings="", *, says="", advice=None, skipped="", training=True, seconds=AMPLE):
@@ -52,7 +58,7 @@ def case(findings="", *, says="", advice=None, skipped="", training=True, second
         test.__signature__ = inspect.signature(make)
         test.__name__ = make.__name__
         test.pytestmark = getattr(make, "pytestmark", [])
-        return needs_fork(test)
+        return not_on_windows(test)
 
     return decorate
 

@@ -18,7 +18,16 @@ from torch.utils.data import (
 )
 
 from loaderlab import check
-from tests.checks.helpers import AMPLE, Rows, Stream, case, codes, load, needs_fork, skipped_codes
+from tests.checks.helpers import (
+    AMPLE,
+    Rows,
+    Stream,
+    case,
+    codes,
+    load,
+    not_on_windows,
+    skipped_codes,
+)
 
 DROPPED, RANDOM = "dropped-evaluation", "random-evaluation"
 X = torch.randn(100, 4, generator=torch.Generator().manual_seed(0))
@@ -140,7 +149,7 @@ def compare(validation, training):
     return check(loader, training=False, against=training, seconds=AMPLE)
 
 
-@needs_fork
+@not_on_windows
 @pytest.mark.parametrize("split", SPLITS)
 def test_shared_rows(split, tmp_path):
     (finding,) = compare(*SPLITS[split](70, tmp_path)).findings
@@ -148,24 +157,24 @@ def test_shared_rows(split, tmp_path):
     assert "split-overlap" in compare(*SPLITS[split](80, tmp_path)).passed
 
 
-@needs_fork
+@not_on_windows
 def test_equal_values_in_different_rows():
     twice = TensorDataset(torch.cat([X, X]))
     assert "split-overlap" in compare(*random_split(twice, [100, 100])).passed
 
 
-@needs_fork
+@not_on_windows
 def test_slices_of_one_list():
     assert codes(compare(RECORDS[70:], RECORDS[:80]).findings) == ["split-overlap"]
 
 
-@needs_fork
+@not_on_windows
 def test_copies_are_advice_and_poor_values_decide_nothing():
     report = compare(TensorDataset(X[70:].clone()), TensorDataset(X[:80].clone()))
     assert report.ok and codes(report.advice) == ["split-overlap"]
     assert skipped_codes(compare(range(20), range(50))) == ["split-overlap"]
 
 
-@needs_fork
+@not_on_windows
 def test_not_listed_without_against():
     assert "split-overlap" not in str(check(load(TABLE), training=False, seconds=AMPLE))

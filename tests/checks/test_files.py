@@ -8,8 +8,9 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.checks.helpers import Rows, Stream, case, load
+from tests.checks.helpers import Rows, Stream, case, load, needs_fork
 
+pytestmark = needs_fork
 SHARED = "shared-file-handle"
 
 

@@ -16,9 +16,9 @@ from PIL import Image
 from torch.utils import data
 
 from loaderlab import check, watch
-from tests.checks.helpers import AMPLE, needs_fork
+from tests.checks.helpers import AMPLE, not_on_windows
 
-pytestmark = needs_fork
+pytestmark = not_on_windows
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 X = torch.rand(16, 3, generator=torch.Generator().manual_seed(0))
 

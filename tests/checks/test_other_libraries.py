@@ -11,7 +11,7 @@ from loaderlab.photos import write_photos
 from loaderlab.samplers import LengthBucketSampler
 from loaderlab.storage import DataSaver, SharedList, WaldoDataset
 from loaderlab.toy import ToyDataset
-from tests.checks.helpers import AMPLE, case, codes, load, needs_fork
+from tests.checks.helpers import AMPLE, case, codes, load, not_on_windows
 
 any_workers = pytest.mark.parametrize("workers", [0, 2])
 
@@ -101,7 +101,7 @@ def test_hugging_face_stream(workers):
     return load(stream.with_format("torch"), workers=workers)
 
 
-@needs_fork
+@not_on_windows
 @any_workers
 def test_torchdatas_loader_keeps_its_state(workers):
     from torchdata.stateful_dataloader import StatefulDataLoader
@@ -116,7 +116,7 @@ def test_torchdatas_loader_keeps_its_state(workers):
     assert sorted(seen) == list(range(24))
 
 
-@needs_fork
+@not_on_windows
 def test_a_fault_in_torchdatas_loader():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -145,7 +145,7 @@ def test_a_cached_waldo_dataset(tmp_path, workers):
     return load(WaldoDataset(tmp_path / "data", cache=True), workers=workers, shuffle=True)
 
 
-@needs_fork
+@not_on_windows
 def test_an_endless_sampler_never_counts_more_samples_than_there_are():
     from timm.data.loader import MultiEpochsDataLoader
 

@@ -9,7 +9,7 @@ from loaderlab import check, watch
 from loaderlab.checks._check import examine
 from loaderlab.checks._rules.ranks import Share, Sharing, judge
 from loaderlab.checks._settings import Settings
-from tests.checks.helpers import AMPLE, Rows, Stream, case, load, needs_fork
+from tests.checks.helpers import AMPLE, Rows, Stream, case, load, not_on_windows
 
 
 @case("same-order", says="itertools.cycle")
@@ -48,7 +48,7 @@ def test_a_stream_that_makes_its_data_from_a_fixed_seed():
     return two_epochs(lambda: np.random.default_rng(0).integers(999, size=32).tolist())
 
 
-@needs_fork
+@not_on_windows
 def test_a_check_in_a_process_group_says_that_it_did_not_compare_the_ranks():
     assert "rank" not in str(check(load(Rows()), seconds=AMPLE))
     (line,) = examine(load(Rows()), training=True, seconds=AMPLE, against=None, ranks=2).skipped
