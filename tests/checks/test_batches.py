@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, DataLoader, default_collate, random_split
 
 from loaderlab.collate import Collate, Pad
-from tests.checks.helpers import Rows, case, load
+from tests.checks.helpers import Rows, case, load, needs_fork
 
 COLLATE, MIXED, ERROR = "collate-error", "inconsistent-samples", "sample-error"
 NO_BATCH = "unshuffled non-finite float64 transposed-list"
@@ -270,6 +270,7 @@ def small_shm(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
 
 
+@needs_fork
 @case(advice="shared-memory", says="16 MiB of the 24 MiB")
 def test_batches_near_the_shared_memory(small_shm):
     return load(Rows(megabyte, 8), workers=2)
@@ -289,6 +290,7 @@ def few_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
+@needs_fork
 @case(advice="shared-memory", says="100 separate tensors")
 def test_batches_near_the_file_limit(few_files):
     return load(Rows(torch.tensor, 200), 100, workers=2, collate_fn=list)
@@ -304,6 +306,7 @@ def test_many_references_to_few_objects():
     return load([i % 10 for i in range(300_000)], 4, 1, sampler=range(8))
 
 
+@needs_fork
 @case("sample-error", says="RuntimeError: broken", advice="shared-memory")
 def test_advice_does_not_hide_a_broken_loader(few_files):
     class Broken(DataLoader):

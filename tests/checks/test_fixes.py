@@ -16,7 +16,7 @@ from PIL import Image
 from torch.utils import data
 
 from loaderlab import check, watch
-from tests.checks.helpers import AMPLE, not_on_windows
+from tests.checks.helpers import AMPLE, needs_fork, not_on_windows
 
 pytestmark = not_on_windows
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
@@ -240,7 +240,13 @@ def entry(report, code):
     return next(each for each in (*report.findings, *report.advice) if each.code == code)
 
 
-@pytest.mark.parametrize("name", CASES)
+# These need a fork or Linux: for the bug itself, or because the case patches an imported class.
+WITH_FORK = ("shared-file-handle", "shared-memory bytes", "shared-memory files", "not-pinned")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_fork] * (name in WITH_FORK)) for name in CASES]
+)
 def test_the_fix_cures_the_bug(name, tmp_path, small_machine):
     made, code = CASES[name](tmp_path / "file"), name.split()[0]
     options, names = made if isinstance(made, tuple) else (made, {})

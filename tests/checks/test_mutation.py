@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, default_collate
 
-from tests.checks.helpers import Rows, Stream, case, load
+from tests.checks.helpers import Rows, Stream, case, load, needs_fork
 
 ALIASED, MUTATED, STALE = "aliased-samples", "mutated-data", "stale-workers"
 FROZEN = "frozen-randomness"  # not decided while the stored data changes
@@ -191,6 +191,7 @@ def test_counters_and_a_log():
     return load(Counting())
 
 
+@needs_fork
 @case()
 def test_counter_that_picks_the_view():
     calls = itertools.count()
@@ -253,6 +254,7 @@ def test_set_epoch_with_fresh_workers():
     return load(Curriculum(), workers=2)
 
 
+@needs_fork
 @case()
 def test_epoch_in_a_shared_tensor():
     return persistent(SharedCurriculum())

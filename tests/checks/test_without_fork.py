@@ -1,11 +1,13 @@
 """The routes of macOS and Windows, where the check pickles the loader for its processes."""
 
+import functools
 import multiprocessing
 import operator
 import os
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -60,6 +62,36 @@ def test_a_spawned_leader_stays_until_a_module_could_remember_a_session(tmp_path
 def test_code_that_travels_by_value_keeps_its_file_name():
     copy = copies.load(copies.private_copy(lambda: None, by_value=True))
     assert copy.__code__.co_filename == __file__
+
+
+@pytest.mark.parametrize("kind", ["tensor", "shared tensor", "array"])
+def test_slices_of_one_array_still_overlap_in_the_copy(kind):
+    whole = np.arange(20.0).reshape(10, 2) if kind == "array" else torch.arange(20.0).view(10, 2)
+    if kind == "shared tensor":
+        whole.share_memory_()
+    parts = [whole[:8], whole[7:, 1], whole]
+    first, second, third = copied = copies.load(copies.private_copy(parts, by_value=True))
+    assert [each.tolist() for each in copied] == [each.tolist() for each in parts]
+    first[7, 1] = -1
+    assert second[0] == third[7, 1] == -1 and whole[7, 1] == 15
+    assert kind == "array" or first.is_shared() == whole.is_shared()
+
+
+def test_a_cache_that_cannot_be_imported_is_copied():
+    class Cached:
+        def __init__(self):
+            self.double = functools.lru_cache(3)(self.times_two)
+
+        def times_two(self, number):
+            return 2 * number
+
+        @functools.cache  # noqa: B019
+        def triple(self, number):
+            return 3 * number
+
+    copy = copies.load(copies.private_copy(Cached(), by_value=True))
+    assert (copy.double(2), copy.triple(2)) == (4, 6)
+    assert copy.double.cache_info().maxsize == 3 and copy.double.__wrapped__.__self__ is copy
 
 
 def test_a_semaphore_is_copied_where_it_cannot_be_counted(monkeypatch):

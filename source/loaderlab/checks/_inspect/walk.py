@@ -156,6 +156,8 @@ def _installed_in(folder: Path) -> set[str]:
 def explain(error: BaseException) -> str:
     """An error's type and text, and the last line of the user's own that it passed."""
     lines = "".join(traceback.format_exception_only(error)).strip().splitlines()
+    # Python 3.14 adds such a note for each container around an object that cannot be pickled.
+    lines = [line for line in lines if not line.startswith("when serializing ")]
     text = " ".join(line.strip() for line in (lines if len(lines) < 4 else [lines[0], lines[-1]]))
     frames = traceback.extract_tb(error.__traceback__)
     own = [f for f in frames if not f.filename.startswith("<frozen") and not is_library(f.filename)]

@@ -73,7 +73,8 @@ def _iterate(probe: Probe, plan: Any, is_tight: bool, starts_workers: bool = Fal
     loader.pin_memory = False  # A fork cannot use the accelerator.
     if starts_workers:
         loader.multiprocessing_context = probe.context
-        loader.timeout += 30 * (settings.timeout and probe.context.route.workers != "fork")
+        if settings.timeout and settings.own_loop and probe.context.route.workers != "fork":
+            loader.timeout += 30  # Its own __iter__ may wait for workers that still import torch.
         if is_tight:
             loader.num_workers = loader.prefetch_factor = 1
     if plan:
@@ -84,6 +85,8 @@ def _iterate(probe: Probe, plan: Any, is_tight: bool, starts_workers: bool = Fal
         promised, count = None if plan or is_tight else sampler.length_of(loader), 0
         try:
             kept_alive.append(batches := probe.call("iter(loader)", iter, loader, counts=False))
+            if starts_workers and settings.timeout:
+                probe.call("iter(loader)", probe.context.wait_until_started, counts=False)
             while probe.call(f"Batch {count} of the loader", next, batches, probe) is not probe:
                 count += 1
                 if count >= most or probe.late(1 if most > 16 else 0.25):

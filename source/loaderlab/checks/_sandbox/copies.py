@@ -25,6 +25,8 @@ from loaderlab.checks._sandbox.cpython import SimpleCData
 _THREAD_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 # Each tensor that is shared takes a file, and a fork server passes few. The rest go as copies.
 _MOST_SHARED = 64
+# A view travels with the whole array that it is cut from, unless that has more bytes than this.
+_LARGEST_BASE = 2**28
 
 
 class _Sender(cloudpickle.Pickler):
@@ -50,8 +52,8 @@ class _Sender(cloudpickle.Pickler):
                 return NotImplemented
             if obj.__module__ == "__main__" and obj.__qualname__.isidentifier():
                 self.in_main[obj.__qualname__] = obj
-                if cls is _LruCached:
-                    return _cache_again, (obj.__wrapped__, obj.cache_parameters())
+            if cls is _LruCached and not _can_be_imported(obj):
+                return _cache_again, (obj.__wrapped__, obj.cache_parameters())
             return super().reducer_override(obj)
         if cls is types.CodeType:
             return _reduce_code(obj)
@@ -76,8 +78,31 @@ class _Sender(cloudpickle.Pickler):
 class _Copier(_Sender):
     """Pickles so that the copy shares nothing with the original, but can with its own workers."""
 
+    def __init__(self, by_value: bool) -> None:
+        super().__init__(by_value)
+        self.bytes_at: dict[tuple[int, int], torch.Tensor] = {}
+
+    def reduce_view(self, obj: Any) -> Any:
+        """Keep slices of one array in one array, which is how overlapping splits are found."""
+        if type(obj) is torch.Tensor and _is_plain(obj):
+            storage = obj.untyped_storage()
+            key = (storage.data_ptr(), storage.nbytes())
+            if key not in self.bytes_at and 0 < storage.nbytes() <= _LARGEST_BASE:
+                self.bytes_at[key] = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+            if (whole := self.bytes_at.get(key, obj)) is not obj:
+                layout = (obj.storage_offset(), obj.shape, obj.stride())
+                return _view_again, (whole, obj.dtype, *layout)
+        if type(obj) is np.ndarray and type(base := obj.base) is np.ndarray and obj.size:
+            is_alike = base.flags.c_contiguous and base.flags.writeable == obj.flags.writeable
+            if is_alike and base.dtype.kind in "biufc" and base.nbytes <= _LARGEST_BASE:
+                offset = obj.ctypes.data - base.ctypes.data
+                return np.ndarray, (obj.shape, obj.dtype, base, offset, obj.strides)
+        return None
+
     def reduce_shared(self, obj: Any) -> Any:
         cls = type(obj)
+        if view := self.reduce_view(obj):
+            return view
         if cls is torch.Tensor and obj.device.type == "cpu" and obj.is_shared():
             return torch.Tensor.share_memory_, (obj.clone(),)
         if cls is np.memmap and isinstance(obj.base, mmap.mmap) and obj.filename:
@@ -130,6 +155,24 @@ class SerializedCall:
 def _prepare_and_load(prepare: Callable[[], None], data: bytes) -> Any:
     prepare()
     return load(data)
+
+
+def _can_be_imported(cached: Any) -> bool:
+    found: Any = sys.modules.get(cached.__module__)
+    for name in getattr(cached, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found is cached and cached.__module__ != "__main__"
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is nothing more than a dtype and a layout over its storage."""
+    if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested or vars(tensor):
+        return False
+    return not (tensor.requires_grad or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+
+
+def _view_again(whole: torch.Tensor, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(whole.untyped_storage(), *layout)
 
 
 def _open_again(name: str, mode: str, encoding: str | None, offset: int) -> Any:

@@ -59,6 +59,12 @@ class Workers(BaseContext):
         self.started.append(context.Process(target=call))
         return self.started[-1]
 
+    def wait_until_started(self) -> None:
+        """Return when no worker is still importing, which takes seconds where it is no fork."""
+        for process in self.started:
+            while process.is_alive() and not (self.task.folder / f"{process.pid}.started").exists():
+                time.sleep(0.01)
+
 
 def _announce_and_call(folder: Path, target: Any, *args: Any) -> None:
     (folder / f"{os.getpid()}.started").touch()  # The time until here is not the loader's.
