@@ -19,7 +19,7 @@ OPEN_FILES = 256
 LONGEST_NAME = 31  # of a semaphore or a block of shared memory
 LIBRARIES = sysconfig.get_path("stdlib")  # site-packages is inside it
 # Other libraries must learn the truth, or they would look for their macOS binaries.
-TOLD_MACOS = ("multiprocessing.context", "torch.multiprocessing")
+TOLD_MACOS = ("multiprocessing.context", "multiprocessing.heap", "torch.multiprocessing")
 MISSING_FOLDERS = ("/proc/", "/dev/shm/", "/sys/")
 MISSING_IN_OS = """sched_getaffinity sched_setaffinity memfd_create posix_fadvise posix_fallocate
     fdatasync pidfd_open O_DIRECT"""

@@ -132,7 +132,9 @@ def private_later_maps(larger_than: int) -> None:
     def create(fileno: int, length: int, *args: Any, **options: Any) -> Any:
         plain = not args and options.keys() <= {"access", "offset"}
         writable = plain and options.get("access", default[0]) in default
-        if writable and fileno >= 0 and os.fstat(fileno).st_size > larger_than:
+        # The file behind a multiprocessing.Value is the probe's own, and its workers share it.
+        is_own = sys._getframe(2).f_globals.get("__name__") == "multiprocessing.heap"
+        if writable and not is_own and fileno >= 0 and os.fstat(fileno).st_size > larger_than:
             options["access"] = mmap.ACCESS_COPY
             if sys.platform == "linux":
                 options.update(access=default[0], flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
