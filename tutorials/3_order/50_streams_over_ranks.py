@@ -23,6 +23,8 @@ so you also need a rule for ending the epoch.
 # The dataset gets its rank in ``__init__``. It cannot ask for it in ``__iter__``, because that
 # method runs in a worker, and a spawned worker is not part of the process group.
 
+import sys
+
 import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -126,17 +128,22 @@ def train_one_epoch():
         step(batch)
 
 
-with expect_error(RuntimeError) as caught:
-    run_ranks(train_one_epoch)
+with expect_error((RuntimeError, TimeoutError)) as caught:
+    run_ranks(train_one_epoch, timeout=120 if sys.platform == "linux" else 60)
 
-assert "Rank 0 raised" in caught.message and "backward" in caught.message
+failed = "Rank 0 raised" in caught.message and "backward" in caught.message
+hung = "Ranks [0] were still running" in caught.message
+assert failed or (hung and sys.platform != "linux")
 assert "Rank 1 raised" not in caught.message
 
 # %%
-# The message looks like a network problem, and it comes from the rank that still had data. Here
-# it comes at once, because rank 1 finished and closed its connection. If rank 1 stays alive, for
-# example to write a checkpoint, rank 0 hangs until the process group's timeout. If rank 1 starts
-# its next epoch, there is no error at first, as the optional section shows.
+# The message looks like a network problem, and it comes from the rank that still had data. On
+# Linux it comes at once, because rank 1 finished and closed its connection. On other systems,
+# rank 0 may not notice that, and the cell ends with a ``TimeoutError`` after a minute.
+#
+# If rank 1 stays alive, for example to write a checkpoint, rank 0 hangs until the process group's
+# timeout. If rank 1 starts its next epoch, there is no error at first, as the optional section
+# shows.
 #
 # Three ways to end the epoch together
 # ------------------------------------
