@@ -629,6 +629,7 @@ def test_pytorch_geometrics_loader_with_an_iterator_of_its_own():
             )
 
     options = {"batch_size": 8, "filter_per_worker": False, "num_workers": 1}
+    options["multiprocessing_context"] = "fork"  # A local class cannot be pickled.
     loader, seen = loaders.NodeLoader(graphs()[10], OnlySeeds(), **options), []
     run = trace(loader, step=lambda batch: seen.append(batch.n_id.tolist()))
     assert indices(run) == seen == [list(range(8)), list(range(8, 12))]

@@ -94,7 +94,7 @@ class LikeMacOS(Linux):
 class Wine(Linux):
     """The Windows builds of Python, torch and the other libraries, under Wine."""
 
-    programs = ("micromamba", "wine")
+    programs = ("micromamba", "wine", "ld")
     OVERRIDES = (
         "mscoree,mshtml=",  # Do not offer to download Mono and Gecko.
         "winedbg.exe=",  # After a crash, a debugger would keep the process alive.
@@ -113,6 +113,21 @@ class Wine(Linux):
         # The editable install names the source by its Linux path. Wine's drive Z: is the root.
         (paths,) = libraries.glob("__editable__.loaderlab-*.pth")
         paths.write_text(f"Z:{ROOT / 'source'}\n")
+        # Extensions written in Rust take random bytes from a DLL that Wine 8 lacks.
+        exports = python / "bcryptprimitives.def"
+        exports.write_text(
+            "LIBRARY bcryptprimitives\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n"
+        )
+        run(
+            "ld",
+            "-m",
+            "i386pep",
+            "--shared",
+            "--entry=0",
+            exports,
+            "-o",
+            exports.with_suffix(".dll"),
+        )
         if not (folder / self.name / "prefix").exists():
             with self.enter(folder) as (_, env):
                 version = ["reg", "add", r"HKCU\Software\Wine", "/v", "Version", "/d", "win10"]
