@@ -135,7 +135,35 @@ plots.bars(waits, title="How long does it take to start a worker?", unit="second
 # mistakes, and in each of them this import goes wrong.
 #
 # A lambda has no name that can be imported. The same is true for a function that is
-# defined inside another function.
+# defined inside another function. On Windows, the worker has already started when
+# pickling fails, so it prints an error of its own. We hide that one here.
+
+# Folded: collect_worker_errors() keeps what workers print to standard error
+import contextlib
+import os
+
+import psutil
+
+
+@contextlib.contextmanager
+def collect_worker_errors():
+    log, errors = scratch_folder() / "stderr.txt", []
+    original = os.dup(2)  # File descriptor 2 is standard error.
+    try:
+        with log.open("w") as file:
+            os.dup2(file.fileno(), 2)
+        yield errors
+        if (
+            os.name == "nt"
+        ):  # Let the worker fail, or it could read the next worker's pipe.
+            psutil.wait_procs(psutil.Process().children(), timeout=10)
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+    errors += [line for line in log.read_text().splitlines() if "Error:" in line]
+
+
+# %%
 
 
 def load_with_spawn(dataset, **options):
@@ -151,7 +179,7 @@ def load_with_spawn(dataset, **options):
 
 
 with warnings.catch_warnings(record=True, action="always") as given:
-    with expect_error(pickle.PicklingError) as caught:
+    with collect_worker_errors(), expect_error(pickle.PicklingError) as caught:
         load_with_spawn(ToyDataset(), collate_fn=lambda samples: samples[:2])
     warned = any("Got pickle error" in str(warning.message) for warning in given)
 print(f"torch {torch.__version__} also gave a warning: {warned}")
@@ -182,26 +210,20 @@ assert pickle.loads(pickled)([10, 20, 30]) == [10, 20]
 # Everything that a notebook defines belongs to the module ``__main__``. A spawned
 # process has its own ``__main__``, and our class ``Reporting`` is not in it. The class
 # worked above only because of ``loaderlab.setup()``. Let us turn that off for a moment.
+# On Windows, this takes two minutes: there, a loader with a ``timeout`` notices a dead
+# worker only when that time is over.
 
 # Folded: without_setup() turns loaderlab.setup() off, and collects the worker's errors
-import contextlib
-import os
 
 
 @contextlib.contextmanager
 def without_setup():
-    log, errors = scratch_folder() / "stderr.txt", []
-    original = os.dup(2)  # File descriptor 2 is standard error.
+    loaderlab.setup(send_definitions=False)
     try:
-        with log.open("w") as file:
-            os.dup2(file.fileno(), 2)
-        loaderlab.setup(send_definitions=False)
-        yield errors
+        with collect_worker_errors() as errors:
+            yield errors
     finally:
-        os.dup2(original, 2)
-        os.close(original)
         loaderlab.setup()
-    errors += [line for line in log.read_text().splitlines() if "Error:" in line]
 
 
 # %%
