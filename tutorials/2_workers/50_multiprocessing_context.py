@@ -153,9 +153,7 @@ def collect_worker_errors():
         with log.open("w") as file:
             os.dup2(file.fileno(), 2)
         yield errors
-        if (
-            os.name == "nt"
-        ):  # Let the worker fail, or it could read the next worker's pipe.
+        if os.name == "nt":  # Let the worker end before we start the next one.
             psutil.wait_procs(psutil.Process().children(), timeout=10)
     finally:
         os.dup2(original, 2)
