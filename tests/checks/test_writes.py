@@ -1,6 +1,7 @@
 """Datasets that write. After a check, every file is as it was, however the check ended."""
 
 import contextlib
+import gc
 import os
 import signal
 import socket
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 from pathlib import Path
 
 import h5py
@@ -21,7 +23,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from loaderlab import check
-from loaderlab.checks._sandbox import sessions, supervisor
+from loaderlab.checks._sandbox import launch, sessions, supervisor
 from tests.checks.helpers import AMPLE, Rows, codes, load, needs_fork, skipped_codes
 
 pytestmark = needs_fork
@@ -268,6 +270,31 @@ def readers(folder):
 def test_a_writable_handle_that_is_only_read_is_checked(kind, tmp_path):
     report = check(load(Rows(readers(tmp_path)[kind], 200), 8, shuffle=True), seconds=AMPLE)
     assert report.ok and report.complete, str(report)
+
+
+def test_a_forgotten_connection_is_not_freed_during_the_check(tmp_path, monkeypatch):
+    path, follow = tmp_path / "rows.db", launch._follow
+    db = sqlite3.connect(path)
+    db.executescript("pragma journal_mode=wal; create table t(i); insert into t values(0);")
+
+    def follow_with_garbage(*arguments):
+        garbage = Rows(None)
+        garbage.itself = garbage
+        weakref.finalize(garbage, db.close)
+        del garbage
+        _ = [[] for _ in range(50_000)]  # So many new objects start a collection.
+        follow(*arguments)
+
+    def get(index):
+        assert gc.isenabled()
+        return index + sqlite3.connect(path).execute("select i from t").fetchone()[0]
+
+    monkeypatch.setattr(launch, "_follow", follow_with_garbage)
+    report = check(load(Rows(get, 200), 8, shuffle=True), seconds=AMPLE)
+    assert gc.isenabled()
+    gc.collect()
+    assert report.ok and report.complete, str(report)
+    assert os.listdir(tmp_path) == ["rows.db"]
 
 
 def test_nothing_is_sent_through_an_inherited_connection():

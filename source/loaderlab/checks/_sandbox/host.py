@@ -163,6 +163,7 @@ class Sandbox:
 
     def _detach(self) -> None:
         gc.freeze()  # The caller's garbage is not ours to free: a destructor may stop its workers.
+        gc.enable()  # The caller has paused it.
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The caller hears Ctrl-C, and cancels.
         if os.name != "nt":
             os.setsid()

@@ -1,6 +1,7 @@
 """The caller's side: start the host, show its progress, and wait until it has cleaned up."""
 
 import contextlib
+import gc
 import json
 import multiprocessing
 import os
@@ -47,10 +48,16 @@ def launch(work: Callable[[Sandbox], None], loaders: Any, settings: Settings) ->
                     work(sandbox)  # No probe will run.
                     return read_records(folder / "published")
         hosts: list[psutil.Process] = []
+        # The caller's garbage must stay while a fork has a copy of it. Freeing a forgotten SQLite
+        # connection deletes files that SQLite, in the fork, still counts on.
+        was_collecting = gc.isenabled()
         try:
+            gc.disable()
             (_fork if sandbox.route.leaders == "fork" else _spawn)(sandbox, work, hosts)
             _follow(hosts[0], folder / "published", settings.seconds)
         finally:
+            if was_collecting:
+                gc.enable()
             (folder / "cancel").touch()
             for host in hosts:
                 _wait_for_clean_up(host)
