@@ -90,6 +90,28 @@ def test_a_class_that_a_spawned_worker_could_not_import(tmp_path, as_file):
     assert said(tmp_path, body, as_file=as_file) == [CLEAN if as_file else advice, advice]
 
 
+@pytest.mark.parametrize(
+    "has_fork", [pytest.param(True, marks=needs_fork), False], ids=["fork exists", "no fork"]
+)
+def test_a_sampler_need_not_reach_a_worker(tmp_path, has_fork):
+    body = f"""
+        if not {has_fork} and sys.platform == "linux":
+            import os
+            del os.fork
+        class UnderTheGuard(torch.utils.data.RandomSampler):
+            pass
+        dataset = Noisy(own=True)
+        sampler = UnderTheGuard(dataset)
+        sampler.key = lambda index: -index
+        if {has_fork}:
+            sampler.index = __import__("sqlite3").connect(":memory:")  # It cannot be pickled.
+        method = "forkserver" if {has_fork} else "spawn"
+        say(DataLoader(dataset, 4, sampler=sampler, num_workers=2, multiprocessing_context=method))
+    """
+    ((findings, _, is_incomplete),) = said(tmp_path, body)
+    assert findings == ["repeated-randomness"] and not (has_fork and is_incomplete)
+
+
 @needs_fork
 def test_a_dataset_of_many_tensors(tmp_path):
     body = """

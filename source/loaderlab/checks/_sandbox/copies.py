@@ -21,6 +21,7 @@ import torch
 
 from loaderlab._setup import _DEFINITIONS, _cache_again, _LruCached, _reduce_code
 from loaderlab.checks._sandbox.cpython import SimpleCData
+from loaderlab.checks._sandbox.pickling import names_under_the_guard
 
 _THREAD_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 # Each tensor that is shared takes a file, and a fork server passes few. The rest go as copies.
@@ -45,10 +46,13 @@ class _Sender(cloudpickle.Pickler):
         self.dump(dict(self.in_main))
         return self.buffer.getvalue()
 
+    def sends_code_of(self, definition: Any) -> bool:
+        return self.by_value
+
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
         if issubclass(cls, _DEFINITIONS):
-            if not self.by_value:
+            if not self.sends_code_of(obj):
                 return NotImplemented
             if obj.__module__ == "__main__" and obj.__qualname__.isidentifier():
                 self.in_main[obj.__qualname__] = obj
@@ -81,6 +85,13 @@ class _Copier(_Sender):
     def __init__(self, by_value: bool) -> None:
         super().__init__(by_value)
         self.bytes_at: dict[tuple[int, int], torch.Tensor] = {}
+        self.guarded = set() if by_value else names_under_the_guard()
+
+    def sends_code_of(self, definition: Any) -> bool:
+        """A sampler never goes to a worker, so it may use code that cannot be imported."""
+        name = getattr(definition, "__qualname__", "")
+        is_guarded = definition.__module__ == "__main__" and name.partition(".")[0] in self.guarded
+        return self.by_value or is_guarded or "<" in name  # <lambda> or <locals>
 
     def reduce_view(self, obj: Any) -> Any:
         """Keep slices of one array in one array, which is how overlapping splits are found."""

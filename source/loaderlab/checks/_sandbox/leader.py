@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from loaderlab._torch import collate_in_plain_memory
 from loaderlab.checks._inspect import generators
 from loaderlab.checks._inspect.walk import Walk, explain
-from loaderlab.checks._sandbox import audit, copies, cpython, isolate, reuse
+from loaderlab.checks._sandbox import audit, copies, cpython, isolate, pickling, reuse
 from loaderlab.checks._sandbox.probe import Probe, Task, append_record, read_records
 
 
@@ -130,7 +130,7 @@ def _private_loaders(route: Route, task: Task) -> Any:
         task.workers or "starts_workers" in task.arguments
     ):
         # Such workers would be handed the original shared memory, by its descriptor.
-        loaders = copies.load(copies.private_copy(loaders[0], by_value=False)), None
+        loaders = _with_own_memory(loaders[0]), None
     walk = Walk({"loaders": loaders} if route.holds_handles else {})
     if proxies := [proxy for _, proxy in walk.of(BaseProxy)]:
         isolate.private_proxies(proxies, route.workers)
@@ -141,6 +141,16 @@ def _private_loaders(route: Route, task: Task) -> Any:
         elif not task.supervised:
             audit.read_only(database, task.folder.parent)
     return loaders
+
+
+def _with_own_memory(loader: Any) -> Any:
+    """Copy the whole loader if possible, so that its sampler still refers to its dataset."""
+    try:
+        return copies.load(copies.private_copy(loader, by_value=False))
+    except Exception:  # The user's objects may raise anything. A sampler need not pickle.
+        parts = pickling.sent_to_workers(loader)
+        vars(loader).update(copies.load(copies.private_copy(parts, by_value=False)))
+        return loader
 
 
 def databases() -> tuple[type, ...]:

@@ -57,6 +57,12 @@ def _guards() -> list[ast.If]:
     return []
 
 
+def names_under_the_guard() -> set[str]:
+    """The classes and functions that the main script does not define when it is imported."""
+    kinds = (ast.ClassDef, ast.FunctionDef)
+    return {node.name for guard in _guards() for node in guard.body if isinstance(node, kinds)}
+
+
 class _Trial(ForkingPickler):
     """Pickles as for a worker, but sets aside bulk data and what only a real start can send."""
 
@@ -88,11 +94,15 @@ class _TrialBack(pickle.Unpickler):
         return self.aside[position]
 
 
+def sent_to_workers(loader: Any) -> dict[str, Any]:
+    """The parts of a loader that its workers receive. The rest stays in the main process."""
+    return {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
+
+
 def examine(loader: Any, settings: Settings, unpickle: bool) -> Portability:
     """Pickle what a worker is sent, and see that the worker could import what is named."""
-    parts = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "worker_init_fn")}
     libraries: set[str] = set()
-    for part, value in parts.items():
+    for part, value in sent_to_workers(loader).items():
         buffer = io.BytesIO()
         trial = _Trial(buffer)
         try:
@@ -148,8 +158,6 @@ def _out_of_reach(definition: Any, settings: Settings) -> str | None:
         return None
     if not Path(vars(sys.modules["__main__"]).get("__file__") or "").is_file():
         return "in a notebook or at a prompt"
-    kinds = (ast.ClassDef, ast.FunctionDef)
-    inside = (node for guard in _guards() for node in guard.body if isinstance(node, kinds))
-    if any(node.name == name for node in inside):
+    if name in names_under_the_guard():
         return 'under `if __name__ == "__main__":`'
     return None
