@@ -1,6 +1,7 @@
 import functools
 import multiprocessing
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -44,6 +45,14 @@ def pytest_addoption(parser):
         default="",
         help="only these lessons, by part of their names, with commas or spaces between",
     )
+
+
+def pytest_collection_modifyitems(config, items):
+    """Allow five times as long on the systems where every worker imports torch."""
+    for item in items if sys.platform != "linux" else ():
+        own = item.get_closest_marker("timeout")
+        seconds = own.args[0] if own else config.getoption("timeout") or config.getini("timeout")
+        item.add_marker(pytest.mark.timeout(5 * float(seconds)), append=False)
 
 
 def pytest_runtest_setup(item):

@@ -88,10 +88,10 @@ def test_opened_in_each_worker(path):
 
 @case(SHARED)
 def test_opened_lazily_by_a_peek(path):
-    path.write_bytes(bytes(range(256)) * 200)
+    path.write_bytes(bytes(range(256)) * 2000)  # more than the buffer, which is 128 KiB on 3.14
     dataset = Lazy(path)
     dataset[0]
-    return load(dataset, workers=2, sampler=range(0, 50_000, 3000))
+    return load(dataset, workers=2, sampler=range(0, 500_000, 30_000))
 
 
 @case()

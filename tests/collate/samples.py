@@ -4,6 +4,7 @@ They stand in a module of their own so that spawned workers can import them.
 """
 
 import dataclasses
+import pickle
 from collections import namedtuple
 from collections.abc import Mapping
 
@@ -35,6 +36,10 @@ class Custom:
 
 def first(samples):
     return samples[0]
+
+
+def unpickle_first(samples):
+    return pickle.loads(samples[0])
 
 
 class Echo:

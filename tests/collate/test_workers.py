@@ -16,7 +16,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from torchvision import tv_tensors
 
 from loaderlab.collate import Collate, CollateError, Concat, Keep, Pad, send_inline
-from tests.collate.samples import Custom, Echo, Frozen, Pair, Plain, assert_same, first, run_job
+from tests.collate.samples import Custom, Echo, Frozen, Pair, Plain, assert_same, first, run_job, unpickle_first
 from tests.collate.strategies import DTYPES, batches, ragged_shapes, random_tensor
 
 METHODS = [m for m in ("fork", "spawn") if m in multiprocessing.get_all_start_methods()]
@@ -32,7 +32,8 @@ def load(samples, collate_fn, method=METHODS[0], batch_size=2):
 
 
 def through_a_worker(value):
-    (batch,) = load([value], send_inline(first))
+    # As bytes: on the way to a spawned worker, torch shares each tensor and forgets a conj().
+    (batch,) = load([pickle.dumps(value)], send_inline(unpickle_first))
     return batch
 
 

@@ -15,7 +15,7 @@ from tests.platforms.environments import ENVIRONMENTS, ROOT
 
 PACKAGE_TESTS = "--ignore=tests/test_tutorials.py --ignore=tests/lessons --ignore=tests/site"
 # A run is long, so it shows each failure at once. Where workers are spawned, each imports torch.
-PYTEST_OPTIONS = ["-v", "--instafail", "--tb=short", "--timeout=900", "--lesson-seconds=1800"]
+PYTEST_OPTIONS = ["-v", "--instafail", "--tb=short", "--lesson-seconds=1800"]
 VERSIONS = (
     "import platform, importlib.metadata as m; "
     "print(f'Python {platform.python_version()}, torch', m.version('torch'))"

@@ -1,10 +1,16 @@
 """The command on other libraries' loaders."""
 
+import sys
+
 import pytest
 
 from tests.run.helpers import command
 
-pytestmark = [pytest.mark.xdist_group("run-libraries"), pytest.mark.timeout(600)]
+pytestmark = [
+    pytest.mark.xdist_group("run-libraries"),
+    pytest.mark.timeout(600),
+    pytest.mark.skipif(sys.platform == "win32", reason="each probe would import all the libraries"),
+]
 
 
 @pytest.fixture(scope="module")

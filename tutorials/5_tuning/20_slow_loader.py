@@ -328,7 +328,8 @@ plots.decisions(
 from torch.profiler import ProfilerActivity, profile, record_function
 
 os.environ["KINETO_LOG_LEVEL"] = "6"  # Do not log the profiler's start and stop.
-with profile(activities=[ProfilerActivity.CPU]) as profiler:
+# Without acc_events=True, torch 2.10 warns that it does not keep earlier runs.
+with profile(activities=[ProfilerActivity.CPU], acc_events=True) as profiler:
     costs = trace(loader, step=record_function("step")(step)).summary().costs
 
 events = {event.key: event for event in profiler.key_averages()}
