@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import py_compile
 import signal
 import socket
 import sqlite3
@@ -295,6 +296,18 @@ def test_a_forgotten_connection_is_not_freed_during_the_check(tmp_path, monkeypa
     gc.collect()
     assert report.ok and report.complete, str(report)
     assert os.listdir(tmp_path) == ["rows.db"]
+
+
+def test_outdated_bytecode_is_not_a_write_of_the_dataset(tmp_path, monkeypatch):
+    """A new Python renews it. The check's own fork server is such a Python too."""
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    (module := tmp_path / "library.py").write_text("")
+    py_compile.compile(module)
+    module.write_text("edited = True")
+    command = [sys.executable, "-S", "-c", "import library"]
+    rows = Rows(lambda i: i + subprocess.call(command, cwd=tmp_path), 4)
+    report = check(load(rows, 2), seconds=AMPLE)
+    assert report.ok and report.complete, str(report)
 
 
 def test_nothing_is_sent_through_an_inherited_connection():

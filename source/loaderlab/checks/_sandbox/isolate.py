@@ -46,7 +46,7 @@ def silence() -> None:
     kept_alive.extend([sys.stdout, sys.stderr])
     sys.stdout = sys.stderr = open(nowhere, "w", errors="replace")  # noqa: SIM115
     sys.dont_write_bytecode = True
-    os.environ[INSIDE] = "1"
+    os.environ[INSIDE] = os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     logging.Handler.handle = lambda *_: False  # type: ignore[method-assign]
     warnings.simplefilter("ignore")
 
