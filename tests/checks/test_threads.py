@@ -65,6 +65,8 @@ needs_linux_and_two_cpus = pytest.mark.skipif(
 
 @needs_linux_and_two_cpus
 def test_a_blas_pool_in_each_worker_and_its_fix():
+    if any(each["internal_api"] == "mkl" for each in threadpoolctl.threadpool_info()):
+        pytest.skip("NumPy shares MKL with torch, as on conda-forge, so torch limits its threads")
     with threadpoolctl.threadpool_limits(2, "blas"):
         verdict = real_verdict(slow.Multiplying, num_workers=2)
         assert verdict.state == "advice" and "2 threads busy" in verdict.message

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import select
 import shlex
 import shutil
 import subprocess
@@ -59,7 +60,12 @@ def run_and_show(command, env, log):
         subprocess.Popen(command, cwd=ROOT, env=env, **pipes) as process,
         log.open("wb", buffering=0) as file,
     ):
-        while output := process.stdout.read1():
+        # After a time limit has ended pytest, a process that it left may keep the pipe open.
+        while (is_ready := select.select([process.stdout], [], [], 1)[0]) or process.poll() is None:
+            if not is_ready:
+                continue
+            if not (output := process.stdout.read1()):
+                break
             file.write(output)
             sys.stdout.buffer.write(output)
             sys.stdout.flush()
