@@ -6,9 +6,11 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
 import pytest
 
 from loaderlab.__main__ import main
+from tests.checks.helpers import needs_fork
 
 SCRIPT = """
 import argparse, functools, multiprocessing
@@ -116,7 +118,16 @@ def test_bad_seconds(command, seconds):
     assert stop.value.code == 2
 
 
-@pytest.mark.parametrize("name", ["random.py", "train.v2.py", "my data/träin it.py", "a:b.py"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "train.v2.py",
+        "my data/träin it.py",
+        # A new Python in that folder would import this file in place of its own module.
+        pytest.param("random.py", marks=needs_fork),
+        pytest.param("a:b.py", marks=pytest.mark.skipif(psutil.WINDOWS, reason="not a file name")),
+    ],
+)
 def test_file_names(command, name):
     Path(name).parent.mkdir(exist_ok=True)
     Path(name).write_text("\ufeff" + SCRIPT, encoding="utf-8", newline="\r\n")

@@ -2,6 +2,7 @@ import contextlib
 import functools
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -55,6 +56,9 @@ def test_ranks_form_a_group_may_have_workers_and_return_tensors():
 
 
 def test_ranks_listen_on_loopback_alone():
+    with socket.create_server(("127.0.0.1", 0)):
+        if not listening_addresses():
+            pytest.skip("psutil sees no listening socket here, as under Wine")
     for addresses in run_ranks(listening_addresses):
         assert addresses
         assert addresses <= {"127.0.0.1", "::1"}
@@ -63,7 +67,7 @@ def test_ranks_listen_on_loopback_alone():
 @pytest.mark.parametrize(
     ("function", "options", "error", "message"),
     [
-        (fail_on_rank_1, {}, RuntimeError, "(?s)Rank 0 raised.*Rank 1 raised KeyError.*the cause"),
+        (fail_on_rank_1, {}, RuntimeError, "(?s)Rank 0 .*Rank 1 raised KeyError.*the cause"),
         (die_on_rank_1, {}, RuntimeError, "Rank 1 died with exit code 3"),
         (never_return, {"timeout": 0.5}, TimeoutError, "still running after 0.5 seconds"),
         (threading.Lock, {}, RuntimeError, "cannot pickle"),

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import math
 import multiprocessing
 import os
 import pickle
@@ -28,6 +29,9 @@ _Result = TypeVar("_Result")
 _Outcome = tuple[bool, Any]  # (True, the pickled result) or (False, the text of the error)
 
 _calls = itertools.count()
+# Seconds that the other ranks get after one has failed. Elsewhere they fail too, but on Windows a
+# rank in a collective may not notice that another has ended.
+_AFTER_AN_ERROR = 10 if sys.platform == "win32" else math.inf
 
 
 def run_ranks(
@@ -127,7 +131,13 @@ def _start_ranks(function: Callable[[], Any], size: int, timeout: float) -> list
                     process.start()
                 processes.append(process)
             while waiting := [pipe for pipe, rank in pipes.items() if rank not in outcomes]:
-                if not wait(waiting, max(0, deadline - time.monotonic())):
+                left = max(0, deadline - time.monotonic())
+                gives_up = left > _AFTER_AN_ERROR and not all(ok for ok, _ in outcomes.values())
+                ready = wait(waiting, _AFTER_AN_ERROR if gives_up else left)
+                if gives_up and not ready:
+                    stopped = (False, "was still running after another rank's error.")
+                    return [outcomes.get(rank, stopped) for rank in range(size)]
+                if not ready:
                     late = [pipes[pipe] for pipe in waiting]
                     errors = [f"\nRank {r} {text}" for r, (ok, text) in outcomes.items() if not ok]
                     raise TimeoutError(
@@ -135,7 +145,7 @@ def _start_ranks(function: Callable[[], Any], size: int, timeout: float) -> list
                         "waiting for each other; if they are only slow, raise timeout."
                         + "".join(errors)
                     )
-                for pipe in filter(lambda pipe: pipe.poll(), waiting):
+                for pipe in (each for each in waiting if each in ready):
                     rank = pipes[pipe]
                     try:
                         outcomes[rank] = pipe.recv()

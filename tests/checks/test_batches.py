@@ -1,5 +1,7 @@
 import dataclasses
 import os
+import pickle
+import runpy
 import shutil
 import signal
 import threading
@@ -13,6 +15,7 @@ from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import ConcatDataset, DataLoader, default_collate, random_split
 
+from loaderlab.checks._inspect.walk import explain
 from loaderlab.collate import Collate, Pad
 from tests.checks.helpers import Rows, case, load, needs_fork
 
@@ -186,7 +189,7 @@ def test_worker_init_fn_that_raises():
     return load(Rows(), workers=2, worker_init_fn=lambda _: np.random.seed(torch.initial_seed()))
 
 
-@case(ERROR, says="requires timeout == 0")
+@case(ERROR, says="timeout == 0")
 def test_timeout_without_workers():
     return load(Rows(), timeout=5)
 
@@ -330,3 +333,16 @@ class SlowLists(Rows):
 @case(skipped=..., seconds=4)
 def test_slow_samples_behind_a_split(kind):
     return load(random_split(kind(slow, 1000), [0.8, 0.2])[0], 256, workers=2)
+
+
+def test_an_assert_without_a_message_is_quoted(tmp_path):
+    (file := tmp_path / "rows.py").write_text("assert 1 > 2")  # pytest would add a message here.
+    with pytest.raises(AssertionError) as caught:
+        runpy.run_path(str(file))
+    assert explain(caught.value) == "AssertionError at `assert 1 > 2` (rows.py, line 1)"
+
+
+def test_a_pickling_error_has_no_notes_on_containers():
+    with pytest.raises(TypeError) as caught:
+        pickle.dumps({"rows": [threading.Lock()]})
+    assert explain(caught.value).startswith("TypeError: cannot pickle '_thread.lock' object (")

@@ -4,7 +4,6 @@ They stand in a module of their own so that spawned workers can import them.
 """
 
 import dataclasses
-import pickle
 from collections import namedtuple
 from collections.abc import Mapping
 
@@ -38,8 +37,9 @@ def first(samples):
     return samples[0]
 
 
-def unpickle_first(samples):
-    return pickle.loads(samples[0])
+def load_first(samples):
+    samples[0].seek(0)
+    return torch.load(samples[0], weights_only=False)
 
 
 class Echo:

@@ -1,6 +1,7 @@
 """Collating in real workers, sending inline, and pinning."""
 
 import dataclasses
+import io
 import multiprocessing
 import pickle
 import traceback
@@ -16,7 +17,17 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from torchvision import tv_tensors
 
 from loaderlab.collate import Collate, CollateError, Concat, Keep, Pad, send_inline
-from tests.collate.samples import Custom, Echo, Frozen, Pair, Plain, assert_same, first, run_job, unpickle_first
+from tests.collate.samples import (
+    Custom,
+    Echo,
+    Frozen,
+    Pair,
+    Plain,
+    assert_same,
+    first,
+    load_first,
+    run_job,
+)
 from tests.collate.strategies import DTYPES, batches, ragged_shapes, random_tensor
 
 METHODS = [m for m in ("fork", "spawn") if m in multiprocessing.get_all_start_methods()]
@@ -33,7 +44,8 @@ def load(samples, collate_fn, method=METHODS[0], batch_size=2):
 
 def through_a_worker(value):
     # As bytes: on the way to a spawned worker, torch shares each tensor and forgets a conj().
-    (batch,) = load([pickle.dumps(value)], send_inline(unpickle_first))
+    torch.save(value, saved := io.BytesIO())
+    (batch,) = load([saved], send_inline(load_first))
     return batch
 
 

@@ -166,7 +166,8 @@ def load_with_little_shared_memory(directory):
     loader = DataLoader(dataset, batch_size=None, num_workers=2, multiprocessing_context="fork")
     assert values_of(loader) == values_of(loader) == {str(i): i for i in range(40)}
     # From Python 3.14, a lock of the default start method keeps a named semaphore there.
-    assert [name for name in os.listdir("/dev/shm") if not name.startswith("sem.")] == []
+    # conda-forge's OpenMP keeps a file there too.
+    assert all(name.startswith(("sem.", "__KMP_")) for name in os.listdir("/dev/shm"))
     del dataset, loader
     assert shutil.disk_usage("/dev/shm").used < 2**18
 

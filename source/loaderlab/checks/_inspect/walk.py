@@ -29,7 +29,13 @@ from torch.utils.data import DataLoader
 from loaderlab.checks._inspect.fields import SCALARS, show, spread
 
 #: What other processes take from or answer through, so that no copy of it can be private.
-CHANNELS = (socket.socket, connection.Connection, queues.Queue, queues.SimpleQueue)
+CHANNELS: tuple[type, ...] = (
+    socket.socket,
+    connection.Connection,
+    getattr(connection, "PipeConnection", connection.Connection),  # a Pipe() on Windows
+    queues.Queue,
+    queues.SimpleQueue,
+)
 _IGNORED = (*SCALARS, types.CodeType, types.FrameType, logging.Logger, logging.Handler, range)
 _NOT_ENTERED = (*CHANNELS, torch.Tensor, io.IOBase, threading.Thread, types.ModuleType)
 _MANAGED = (managers.BaseProxy, managers.BaseManager)
@@ -160,6 +166,8 @@ def explain(error: BaseException) -> str:
     lines = [line for line in lines if not line.startswith("when serializing ")]
     text = " ".join(line.strip() for line in (lines if len(lines) < 4 else [lines[0], lines[-1]]))
     frames = traceback.extract_tb(error.__traceback__)
+    if text == "AssertionError" and frames and frames[-1].line:  # It has no message.
+        text += f" at `{frames[-1].line}`"
     own = [f for f in frames if not f.filename.startswith("<frozen") and not is_library(f.filename)]
     where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
     return (text if len(text) < 300 else text[:300] + "...").rstrip(".") + where
