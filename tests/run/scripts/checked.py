@@ -125,7 +125,9 @@ if __name__ == "__main__":
         seed(0)
     run_cases(globals())
     seen["numbers"] = [torch.rand(1).item(), random.random(), np.random.rand()]
-    seen["start"] = [sys.argv, sys.path, sys.stdin.read(), __file__]
+    # torch 2.9 adds a temporary folder to the path.
+    path = [each for each in sys.path if not Path(each).name.startswith("tmp")]
+    seen["start"] = [sys.argv, path, sys.stdin.read(), __file__]
     names = ("SIGINT", "SIGTERM", "SIGALRM", "SIGPIPE")
     seen["signals"] = [
         str(signal.getsignal(getattr(signal, n))) for n in names if hasattr(signal, n)
