@@ -9,6 +9,7 @@ import re
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 from jupyter_client import KernelManager
@@ -56,9 +57,12 @@ def run_step(client, step):
 
 def main(steps, results):
     with tempfile.TemporaryDirectory() as folder, open(results, "w", buffering=1) as lines:
-        sockets = {} if sys.platform == "win32" else {"transport": "ipc", "ip": f"{folder}/k"}
+        sockets, options = {"transport": "ipc", "ip": f"{folder}/k"}, []
+        if sys.platform == "win32":  # It has only TCP. Jupyter warns of that, and of its own loop.
+            sockets, options = {"ip": "127.0.0.1"}, ["--IPKernelApp.log_level=ERROR"]
+            warnings.filterwarnings("ignore", "Proactor event loop")
         manager = KernelManager(**sockets)
-        manager.start_kernel(extra_arguments=["--HistoryManager.enabled=False"])
+        manager.start_kernel(extra_arguments=["--HistoryManager.enabled=False", *options])
         client = manager.client()
         client.start_channels()
         try:
