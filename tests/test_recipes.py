@@ -67,9 +67,12 @@ NO_EMPTY_SAMPLE = {"040", "130"}
 # Importing torch takes seconds, so one interpreter does that and forks for each block. Each
 # block gets a __main__ in which nothing is defined, and torchvision is not yet imported.
 ALONE = """
-import functools, os, pickle, sys, traceback, types
+import functools, os, pickle, sys, traceback, types, warnings
 sys.modules["loaderlab"] = None
 import torch
+
+torch.set_num_threads(1)  # A fork could wait for threads that it does not have.
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 
 def run(name, block, collate, sample):
     main = sys.modules["__main__"] = types.ModuleType("__main__")
