@@ -50,6 +50,8 @@ def jobs_for(environment, tests, lessons):
         names = "" if lessons == "all" else lessons or environment.lessons
         way = f"--way=script-{environment.method}"
         jobs["lessons"] = ["tests/test_tutorials.py", way, f"--lessons={names}"]
+        if environment.cannot_run and not lessons:
+            jobs["lessons"] += ["-k", f"not {environment.cannot_run}"]
     return jobs
 
 

@@ -40,6 +40,7 @@ class Linux:
     lessons: str = ""  # which to run unless others are asked for; all if empty
 
     programs = ("micromamba",)
+    cannot_run = ""  # a lesson that is left out unless it is asked for
 
     def build(self, folder):
         """Make the environment, or bring it up to date with this checkout."""
@@ -95,6 +96,7 @@ class Wine(Linux):
     """The Windows builds of Python, torch and the other libraries, under Wine."""
 
     programs = ("micromamba", "wine", "ld")
+    cannot_run = "90_memory"  # Wine 8 lacks the call with which psutil reads private memory.
     OVERRIDES = (
         "mscoree,mshtml=",  # Do not offer to download Mono and Gecko.
         "winedbg.exe=",  # After a crash, a debugger would keep the process alive.

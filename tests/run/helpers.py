@@ -7,11 +7,12 @@ import json
 import os
 import shutil
 import signal
-import socket
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
+
+import psutil
 
 from loaderlab.__main__ import main
 from tests.network import isolated, need_a_namespace
@@ -19,7 +20,11 @@ from tests.network import isolated, need_a_namespace
 SCRIPTS = Path(__file__).with_name("scripts")
 COMMAND = [sys.executable, "-m", "loaderlab"]
 QUIET = {
-    "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1],  # loopback
+    "GLOO_SOCKET_IFNAME": next(
+        name
+        for name, addresses in psutil.net_if_addrs().items()
+        if any(each.address == "127.0.0.1" for each in addresses)
+    ),
     "MASTER_ADDR": "127.0.0.1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
