@@ -181,6 +181,10 @@ def test_without_workers_nothing_changes_here_or_for_later_loaders():
 
 
 @pytest.mark.skipif(not psutil.POSIX, reason="counts file descriptors")
+@pytest.mark.skipif(
+    torch.multiprocessing.get_sharing_strategy() != "file_descriptor",
+    reason="only under this sharing strategy does a tensor keep a file open",
+)
 def test_kept_batches_hold_no_files_open():
     def files_held(collate_fn):
         kept = list(load([torch.ones(2)] * 40, collate_fn, batch_size=1))

@@ -73,6 +73,7 @@ def cannot_count(self):
 
 def imitate():
     sys.__class__ = Sys  # before multiprocessing chooses its default
+    del vars(sys)["platform"]  # or code that has run a few times would read it, past the property
     copyreg.pickle(Sys, lambda _: (__import__, ("sys",)))  # as cloudpickle does for a module
     import _posixshmem
     import resource

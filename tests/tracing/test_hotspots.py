@@ -50,9 +50,9 @@ def transformed(image, transform):
 def test_waiting_for_storage_under_each_start_method(method):
     if method not in (None, *torch.multiprocessing.get_all_start_methods()):
         pytest.skip(f"this system has no {method}")
-    loader = DataLoader(
-        slow.Remote(), 4, num_workers=int(bool(method)), multiprocessing_context=method
-    )
+    workers = {"num_workers": int(bool(method)), "multiprocessing_context": method}
+    # No tensors: on macOS, the first one in shared memory waits for torch's helper to start.
+    loader = DataLoader(slow.Remote(), 4, collate_fn=len, **workers)
     run = trace(loader, profile=True)
     file, _, rest = run.hotspots[0].name.partition(":")
     line, _, rest = rest.partition(" ")
