@@ -32,12 +32,13 @@ class Unsharded(IterableDataset):
         return iter(range(8))
 
 def say(loader):
+    before = psutil.Process().children()  # On macOS, a shared tensor starts torch's helper.
     report = check(loader, seconds=60)
     codes = [[each.code for each in part] for part in (report.findings, report.advice)]
     print(json.dumps([*codes, len(report.skipped) > 0]))
     print(report, file=sys.stderr)
     assert getattr(loader.dataset, "reads", 0) == 0
-    assert not psutil.Process().children()
+    assert psutil.Process().children() == before
 """
 CLEAN = [[], [], False]
 
