@@ -17,6 +17,9 @@ from torch.utils.data import DataLoader
 from loaderlab.ranks import run_ranks
 from loaderlab.samplers import DistributedEvalSampler
 
+# On Windows, a rank may not notice that another has failed.
+RANK_0 = "Rank 0 (raised|was still running)" if psutil.WINDOWS else "Rank 0 raised"
+
 
 def load_and_add_up():
     loader = DataLoader(range(7), sampler=DistributedEvalSampler(range(7)), num_workers=1)
@@ -67,7 +70,7 @@ def test_ranks_listen_on_loopback_alone():
 @pytest.mark.parametrize(
     ("function", "options", "error", "message"),
     [
-        (fail_on_rank_1, {}, RuntimeError, "(?s)Rank 0 .*Rank 1 raised KeyError.*the cause"),
+        (fail_on_rank_1, {}, RuntimeError, f"(?s){RANK_0}.*Rank 1 raised KeyError.*the cause"),
         (die_on_rank_1, {}, RuntimeError, "Rank 1 died with exit code 3"),
         (never_return, {"timeout": 0.5}, TimeoutError, "still running after 0.5 seconds"),
         (threading.Lock, {}, RuntimeError, "cannot pickle"),

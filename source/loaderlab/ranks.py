@@ -180,17 +180,21 @@ def _stop(rank: BaseProcess) -> None:
     rank.join()
 
 
+def _loopback_interface() -> str:
+    return next(
+        name
+        for name, addresses in psutil.net_if_addrs().items()
+        if any(each.address == "127.0.0.1" for each in addresses)
+    )
+
+
 def _be_rank(
     function: Callable[[], Any], path: str, rank: int, size: int, timeout: float, pipe: Any
 ) -> None:
     torch.set_num_threads(1)  # As torchrun does. A forked copy of a thread pool would hang.
     if not hasattr(sys.modules["__main__"], "__file__"):
         setup()  # This rank has no script for its workers to import, so it passes definitions on.
-    os.environ["GLOO_SOCKET_IFNAME"] = next(
-        name
-        for name, addresses in psutil.net_if_addrs().items()
-        if any(each.address == "127.0.0.1" for each in addresses)
-    )
+    os.environ["GLOO_SOCKET_IFNAME"] = _loopback_interface()
     pipe.send(_call(function, dist.FileStore(path, size), rank, size, timeout))
     if dist.is_initialized():
         dist.destroy_process_group()

@@ -41,6 +41,9 @@ def say(loader):
     assert psutil.Process().children() == before
 """
 CLEAN = [[], [], False]
+with_and_without_fork = pytest.mark.parametrize(
+    "has_fork", [pytest.param(True, marks=needs_fork), False], ids=["fork exists", "no fork"]
+)
 
 
 def said(folder, body, *, as_file=True):
@@ -55,9 +58,7 @@ def said(folder, body, *, as_file=True):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize(
-    "has_fork", [pytest.param(True, marks=needs_fork), False], ids=["fork exists", "no fork"]
-)
+@with_and_without_fork
 def test_under_spawn(tmp_path, has_fork):
     body = f"""
         if not {has_fork} and sys.platform == "linux":
@@ -91,9 +92,7 @@ def test_a_class_that_a_spawned_worker_could_not_import(tmp_path, as_file):
     assert said(tmp_path, body, as_file=as_file) == [CLEAN if as_file else advice, advice]
 
 
-@pytest.mark.parametrize(
-    "has_fork", [pytest.param(True, marks=needs_fork), False], ids=["fork exists", "no fork"]
-)
+@with_and_without_fork
 def test_a_sampler_need_not_reach_a_worker(tmp_path, has_fork):
     body = f"""
         if not {has_fork} and sys.platform == "linux":

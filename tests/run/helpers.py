@@ -12,19 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
-import psutil
-
 from loaderlab.__main__ import main
+from loaderlab.ranks import _loopback_interface
 from tests.network import isolated, need_a_namespace
 
 SCRIPTS = Path(__file__).with_name("scripts")
 COMMAND = [sys.executable, "-m", "loaderlab"]
 QUIET = {
-    "GLOO_SOCKET_IFNAME": next(
-        name
-        for name, addresses in psutil.net_if_addrs().items()
-        if any(each.address == "127.0.0.1" for each in addresses)
-    ),
+    "GLOO_SOCKET_IFNAME": _loopback_interface(),
     "MASTER_ADDR": "127.0.0.1",
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
